@@ -1,0 +1,3 @@
+from gpurun.cli.main import main
+
+main()

@@ -1,0 +1,1 @@
+"""Backends move jobs to machines and files back."""

@@ -1,0 +1,46 @@
+"""Printing, for every command. With `--json`, stdout gets one JSON value and stderr all the rest."""
+
+from __future__ import annotations
+
+import json
+import sys
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, TypeVar
+
+import click
+
+from gpurun.core.records import to_json
+from gpurun.core.text import printable
+
+if TYPE_CHECKING:
+    from rich.console import Console, RenderableType
+
+Command = TypeVar("Command", bound=Callable[..., Any])
+
+
+def json_option(command: Command) -> Command:
+    return click.option(
+        "--json", "as_json", is_flag=True, help="Print one JSON value on stdout, and all else on stderr."
+    )(command)
+
+
+def print_json(value: Any) -> None:
+    data = to_json(value)
+    sys.stdout.write(json.dumps(data, indent=2 if sys.stdout.isatty() else None, allow_nan=False) + "\n")
+
+
+def console(*, stderr: bool = False) -> Console:
+    """A console on which text is never markup, and long lines stay whole in a pipe."""
+    from rich.console import Console
+
+    piped = not (sys.stderr if stderr else sys.stdout).isatty()
+    return Console(stderr=stderr, markup=False, emoji=False, highlight=False, width=200 if piped else None)
+
+
+def show(renderable: RenderableType, *, stderr: bool = False) -> None:
+    console(stderr=stderr).print(renderable, crop=False)
+
+
+def say(text: str, *, stderr: bool = False) -> None:
+    """Plain lines, without the cost of importing rich."""
+    click.echo(printable(text), err=stderr)

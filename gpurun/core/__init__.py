@@ -1,0 +1,1 @@
+"""What every other package shares. Standard library and bundled modules only."""

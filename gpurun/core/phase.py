@@ -1,0 +1,147 @@
+"""A compiled phase and what it runs on. Plans store these and jobs carry them.
+
+Times are seconds and sizes are bytes. Fields marked "template" may still hold `${{ }}` over
+run-time names; the worker renders them exactly once.
+"""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from gpurun.core.digests import digest_bytes
+
+Kind = Literal["run", "oracle", "benchmark", "profile"]
+Failure = Literal[
+    "exit", "signal", "timeout", "host_oom", "device_oom", "compile_oom",
+    "output", "expectation", "oracle", "preempted", "lost",
+]  # fmt: skip
+
+
+@dataclass(frozen=True)
+class Image:
+    base: str | None = None
+    #: This and `files` are paths in the source snapshot.
+    dockerfile: str | None = None
+    python: str | None = None
+    apt: tuple[str, ...] = ()
+    pip: tuple[str, ...] = ()
+    pip_index: str | None = None
+    files: tuple[str, ...] = ()
+    run: tuple[str, ...] = ()
+    env: Mapping[str, str] = field(default_factory=dict)
+    requires: tuple[str, ...] = ()
+    #: `name==version` pins for pip, which a rerun takes from its parent. Empty in a plan.
+    constraints: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class Hardware:
+    #: Short names in order of preference, `any` and `none` included. Empty: no GPU.
+    gpu: tuple[str, ...] = ()
+    gpus: int = 0
+    gpu_uuid: str | None = None
+    tpu: str | None = None
+    cpu: float | None = None
+    memory: int | None = None
+    disk: int | None = None
+    exclusive: bool = False
+
+
+@dataclass(frozen=True)
+class Retries:
+    count: int = 0
+    #: Empty: every failure type.
+    only: tuple[Failure, ...] = ()
+
+    def covers(self, failure: Failure | None) -> bool:
+        return failure is not None and (not self.only or failure in self.only)
+
+
+@dataclass(frozen=True)
+class Expectation:
+    that: str
+    when: str | None = None
+
+
+@dataclass(frozen=True)
+class Variant:
+    call: str | None = None
+    setup: str | None = None
+    when: str | None = None
+    mutates: tuple[int, ...] = ()
+
+
+@dataclass(frozen=True)
+class Measure:
+    """An oracle, or a benchmark or profile with its oracle's settings filled in."""
+
+    variants: Mapping[str, Variant]
+    inputs: str | None = None
+    reference: str | None = None
+    check: str | None = None
+    must_fail: Mapping[str, Variant] = field(default_factory=dict)
+    #: Axes or a list of cases (template). None: one case with no arguments.
+    cases: Any = None
+    #: `{rtol, atol}`, a map of those by dtype, or a list of either by output.
+    tolerance: Any = None
+    seed: int = 0
+    #: The oracle phase that a benchmark or profile names.
+    oracle: str | None = None
+    baseline: str | None = None
+    mode: Literal["cold", "warm", "end_to_end"] = "cold"
+    #: The fraction within which two variants are equivalent.
+    margin: float = 0.01
+    processes: int | None = None
+    #: The time to spend taking samples, over all cases. None: the timer chooses.
+    budget: float | None = None
+    #: These two are numbers, or expressions over `case`.
+    bytes: float | str | None = None
+    flops: float | str | None = None
+    tool: Literal["ncu", "compute-sanitizer"] | None = None
+    #: compute-sanitizer's checks, and further ncu counters.
+    checks: tuple[str, ...] = ()
+    counters: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class Phase:
+    """A phase, or one cell of a matrix."""
+
+    name: str
+    #: The name in the spec: `bench` for `bench[cols=1024]`.
+    group: str
+    kind: Kind = "run"
+    matrix: Mapping[str, Any] = field(default_factory=dict)
+    #: Groups, each standing for all of its cells.
+    needs: tuple[str, ...] = ()
+    #: Keys of the plan's `images`, `hardware` and `backends`.
+    image: str = "default"
+    hardware: str = "default"
+    backend: str = "local"
+    #: A bash script or an argument list (template).
+    run: str | tuple[str, ...] | None = None
+    measure: Measure | None = None
+    #: The spec's and the phase's together (template).
+    env: Mapping[str, str] = field(default_factory=dict)
+    pass_env: tuple[str, ...] = ()
+    secrets: tuple[str, ...] = ()
+    timeout: float | None = None
+    retries: Retries = Retries()
+    candidates: tuple[Mapping[str, Any], ...] = ()
+    signature: Mapping[str, Any] = field(default_factory=dict)
+    when: str | None = None
+    expect: tuple[Expectation, ...] = ()
+    allow_failure: bool = False
+    outputs: tuple[str, ...] = ()
+    cache: bool = False
+
+
+def slug(name: str) -> str:
+    """A folder name for a phase that is safe everywhere, case-blind file systems included."""
+    if re.fullmatch(r"[a-z0-9_][a-z0-9_-]{0,63}", name):
+        return name
+    readable = re.sub(r"[^a-z0-9_.]+", "-", name.lower()).strip("-.")[:64]
+    return f"{readable}.{digest_bytes(name.encode(errors='backslashreplace'))[:10]}".lstrip(".")

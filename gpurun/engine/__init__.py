@@ -1,0 +1,1 @@
+"""The verbs: compile, apply, resume, rerun, verify, compare, gc."""

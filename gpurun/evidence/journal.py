@@ -1,0 +1,98 @@
+"""The journal: each step of a run, one line apiece. A run's state is the replay of these lines."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from typing import Literal
+
+from gpurun.core.offer import Offer
+from gpurun.core.receipt import Outcome, Receipt
+
+RunStatus = Literal["running", "complete", "failed", "stopped"]
+PhaseStatus = Literal["pending", "running"] | Outcome
+
+
+@dataclass(frozen=True)
+class JobRecord:
+    name: str
+    backend: str
+    phases: tuple[str, ...]
+    offer: Offer
+    allowance: float | None = None
+    deadline: float | None = None
+    #: The key of `bounds` that the provider's run limit stands for.
+    bound: str | None = None
+    #: The last step of the crash order that is on record.
+    step: Literal["named", "starting", "settled", "removed"] = "named"
+    started: float | None = None
+    ended: float | None = None
+    detail: str | None = None
+
+
+@dataclass(frozen=True)
+class Step:
+    """
+    job       a job's record, new or changed
+    attempt   an attempt has begun
+    receipt   an attempt has ended, and its receipt is in the run's folder
+    phase     the engine gave a phase a status without running it
+    resume    a client took the run up again
+    end       the run is over, for now
+    """
+
+    kind: Literal["job", "attempt", "receipt", "phase", "resume", "end"]
+    time: float
+    job: JobRecord | None = None
+    phase: str | None = None
+    attempt: int | None = None
+    status: str | None = None
+    reason: str | None = None
+    exit_code: int | None = None
+    #: Outputs that were too large to bring home and are still with the backend.
+    remote: tuple[str, ...] = ()
+    version: int = 1
+
+
+@dataclass(frozen=True)
+class PhaseState:
+    status: PhaseStatus = "pending"
+    reason: str | None = None
+    receipts: tuple[Receipt, ...] = ()
+    #: The number of the latest attempt that has begun.
+    attempt: int = 0
+    #: Skipped because of another phase, not by its own `when`.
+    blocked: bool = False
+    #: By attempt: outputs that are still with the backend.
+    remote: Mapping[int, tuple[str, ...]] = field(default_factory=dict)
+
+    @property
+    def receipt(self) -> Receipt | None:
+        """The receipt that the status comes from, if it comes from one."""
+        last = self.receipts[-1] if self.receipts else None
+        return last if last and last.status == self.status and not self.blocked else None
+
+    @property
+    def attempts(self) -> int:
+        """How often the phase's command was started."""
+        ended = sum(receipt.status != "skipped" and not receipt.cached for receipt in self.receipts)
+        return ended + (self.status == "running")
+
+    @property
+    def ended_well(self) -> bool:
+        return self.status == "complete" or (self.status == "skipped" and not self.blocked)
+
+    def after(self, step: Step, receipt: Receipt | None = None) -> PhaseState:
+        if step.kind == "attempt":
+            return replace(self, status="running", reason=None, attempt=step.attempt or 0, blocked=False)
+        if receipt is not None:
+            return PhaseState(
+                status=receipt.status,
+                reason=receipt.reason,
+                receipts=(*self.receipts, receipt),
+                attempt=receipt.attempt,
+                remote={**self.remote, receipt.attempt: step.remote} if step.remote else self.remote,
+            )
+        statuses: dict[str | None, PhaseStatus] = {"skipped": "skipped", "cancelled": "cancelled"}
+        status = statuses.get(step.status, "pending")
+        return replace(self, status=status, reason=step.reason, blocked=status == "skipped")

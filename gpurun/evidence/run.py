@@ -1,0 +1,158 @@
+"""A run's folder, and the run as read from it. An archive's `data/` has the same layout.
+
+run.json                       the header
+plan.json
+spec/…                         the spec as written, and what it was compiled with
+sources/…                      the snapshot
+journal.jsonl
+ledger.jsonl                   the lineage's ledger, as of the run's end
+jobs/<name>/                   machine.json, manifest.json, worker.log
+phases/<phase>/attempt-<n>/    receipt.json, log.txt, out/…
+report.html
+private/                       this machine's own notes; never archived
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TypeVar
+
+from gpurun.core.errors import EvidenceError
+from gpurun.core.files import inside, whole_lines
+from gpurun.core.receipt import Machine, Receipt, attempt_folder
+from gpurun.core.records import decode, from_json
+from gpurun.evidence.journal import JobRecord, PhaseState, RunStatus, Step
+from gpurun.evidence.ledger import Entry, Ledger, Spend, spend
+from gpurun.plan.model import Plan
+
+T = TypeVar("T")
+FORMAT_VERSION = 1
+
+
+@dataclass(frozen=True)
+class Parent:
+    run_id: str
+    #: The digest of its source manifest, and of its plan.
+    sources: str
+    plan: str
+
+
+@dataclass(frozen=True)
+class GitState:
+    commit: str | None
+    clean: bool
+
+
+@dataclass(frozen=True)
+class Header:
+    run_id: str
+    name: str
+    created: float
+    gpurun: str
+    #: The id of the first of the linked runs, whose ledger they all share.
+    lineage: str
+    previous: Parent | None = None
+    note: str | None = None
+    git: GitState | None = None
+    #: By image: the `name==version` pins that a rerun took from its parent.
+    pins: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
+    version: int = 1
+
+
+@dataclass(frozen=True)
+class Run:
+    dir: Path
+    header: Header
+    plan: Plan
+    status: RunStatus
+    phases: Mapping[str, PhaseState]
+    jobs: Mapping[str, JobRecord]
+    #: By job name, for the jobs that got as far as looking at their machine.
+    machines: Mapping[str, Machine]
+    #: The whole lineage's entries.
+    entries: tuple[Entry, ...]
+    reason: str | None = None
+    exit_code: int | None = None
+    ended: float | None = None
+    archive: Path | None = None
+
+    @property
+    def run_id(self) -> str:
+        return self.header.run_id
+
+    @property
+    def ledger(self) -> Spend:
+        return spend(self.entries, self.run_id)
+
+    @property
+    def total(self) -> Spend:
+        return spend(self.entries)
+
+    def out(self, receipt: Receipt) -> Path:
+        return self.dir / receipt.folder / "out"
+
+    def log(self, phase: str, attempt: int) -> Path:
+        return self.dir / attempt_folder(phase, attempt) / "log.txt"
+
+
+def parse_record(cls: type[T], raw: bytes, source: str | Path) -> T:
+    """One stored record, refused if it is damaged or comes from a later release."""
+    try:
+        data = decode(raw)
+        version = data.get("version", FORMAT_VERSION) if isinstance(data, dict) else FORMAT_VERSION
+        if version != FORMAT_VERSION:
+            raise EvidenceError(
+                f"{source} has format version {version}, and this gpurun reads version {FORMAT_VERSION}",
+                remedy="Upgrade gpurun.",
+            )
+        return from_json(cls, data)
+    except ValueError as error:
+        raise EvidenceError(f"{source} is damaged: {error}") from None
+
+
+def read_record(cls: type[T], path: Path) -> T:
+    try:
+        return parse_record(cls, path.read_bytes(), path)
+    except OSError as error:
+        raise EvidenceError(f"cannot read {path}: {error.strerror}") from None
+
+
+def read_run(folder: Path, *, ledger: Path | None = None, archive: Path | None = None) -> Run:
+    """Replay a run's journal. `ledger` is the live one, for a run that has not stored its copy yet."""
+    plan = read_record(Plan, folder / "plan.json")
+    phases = dict.fromkeys(plan.phases, PhaseState())
+    jobs: dict[str, JobRecord] = {}
+    end: Step | None = None
+    journal = folder / "journal.jsonl"
+    for number, line in enumerate(whole_lines(journal), 1):
+        step = parse_record(Step, line, f"{journal}:{number}")
+        if step.job is not None:
+            jobs[step.job.name] = step.job
+        elif step.kind in ("end", "resume"):
+            end = step if step.kind == "end" else None
+        elif step.phase in phases:
+            receipt = None
+            if step.kind == "receipt":
+                path = folder / attempt_folder(step.phase, step.attempt or 0) / "receipt.json"
+                receipt = read_record(Receipt, path)
+            phases[step.phase] = phases[step.phase].after(step, receipt)
+        else:
+            raise EvidenceError(f"{journal}:{number} speaks of {step.phase!r}, which is not in the plan")
+    machines = {name: inside(folder, f"jobs/{name}/machine.json") for name in jobs}
+    statuses: dict[str | None, RunStatus] = {"complete": "complete", "stopped": "stopped"}
+    return Run(
+        dir=folder,
+        header=read_record(Header, folder / "run.json"),
+        plan=plan,
+        status=statuses.get(end.status, "failed") if end else "running",
+        phases=phases,
+        jobs=jobs,
+        machines={name: read_record(Machine, path) for name, path in machines.items() if path.is_file()},
+        entries=tuple(Ledger(ledger or folder / "ledger.jsonl").entries()),
+        reason=end.reason if end else None,
+        exit_code=end.exit_code if end else None,
+        ended=end.time if end else None,
+        archive=archive,
+    )

@@ -1,0 +1,1 @@
+"""Oracles, timers and profilers on torch, spawned by the worker."""

@@ -1,0 +1,1 @@
+"""From a spec and offers to a frozen plan. Pure."""

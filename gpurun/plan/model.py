@@ -1,0 +1,133 @@
+"""The plan: everything that will run, where, and the most that it can take."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from gpurun.core.digests import FileEntry
+from gpurun.core.offer import Offer
+from gpurun.core.phase import Hardware, Image, Phase
+from gpurun.core.records import TRANSIENT
+
+DEFAULT_PARALLEL = 4
+
+
+@dataclass(frozen=True)
+class Total:
+    cost: float | None = None
+    gpu_time: float | None = None
+
+
+@dataclass(frozen=True)
+class Bounds:
+    cost: float | None = None
+    gpu_time: float | None = None
+    wall_time: float | None = None
+    output: int | None = None
+    parallel: int = DEFAULT_PARALLEL
+    total: Total = Total()
+
+
+@dataclass(frozen=True)
+class EvidencePolicy:
+    limit: int | None = None
+    #: Patterns in gitignore's syntax, over `PHASE/FILE`.
+    exclude: tuple[str, ...] = ()
+    #: `PHASE/FILE` to a path that starts at the workdir.
+    copy: Mapping[str, str] = field(default_factory=dict)
+    clean_git: bool = False
+
+
+@dataclass(frozen=True)
+class Tree:
+    """Files sorted by path, and their `digest_tree`."""
+
+    digest: str
+    files: tuple[FileEntry, ...]
+
+
+@dataclass(frozen=True)
+class Input:
+    """A folder, or a single file, whose tree then holds just its name."""
+
+    tree: Tree
+    folder: bool
+
+
+@dataclass(frozen=True)
+class BackendChoice:
+    type: str
+    #: As the spec states them. Account settings bind at apply and stay outside the digest.
+    options: Mapping[str, Any] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class WorstCase:
+    """One attempt at every phase, run to its timeout. Phases with no timeout count as nothing."""
+
+    cost: float = 0.0
+    gpu_time: float = 0.0
+    wall_time: float = 0.0
+    #: Some phase has no timeout, so these figures are floors.
+    open_ended: bool = False
+
+
+@dataclass(frozen=True)
+class PlannedJob:
+    """Phases that run in this order on one machine. It starts once their needs elsewhere have ended."""
+
+    phases: tuple[str, ...]
+    backend: str
+    image: str
+    hardware: str
+    #: In order of preference. The worst case takes the dearest.
+    offers: tuple[Offer, ...]
+    worst: WorstCase
+
+
+@dataclass(frozen=True)
+class Origin:
+    """Where a plan came from on this machine. No part of its digest."""
+
+    workdir: Path
+    inputs: Mapping[str, Path]
+    #: What a run stores under `spec/` so that it can be compiled again: relative path to contents.
+    spec_files: Mapping[str, bytes]
+    #: What the snapshot left out, and anything else that the user should hear once.
+    notices: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class Plan:
+    name: str
+    description: str
+    params: Mapping[str, Any]
+    sources: Tree
+    #: None: declared, but absent.
+    inputs: Mapping[str, Input | None]
+    images: Mapping[str, Image]
+    hardware: Mapping[str, Hardware]
+    backends: Mapping[str, BackendChoice]
+    #: Needs come before the phases that need them.
+    phases: Mapping[str, Phase]
+    jobs: tuple[PlannedJob, ...]
+    bounds: Bounds
+    evidence: EvidencePolicy
+    worst: WorstCase
+    digest: str = ""
+    version: int = 1
+    origin: Origin | None = field(default=None, compare=False, repr=False, metadata=TRANSIENT)
+
+    @property
+    def paid(self) -> bool:
+        return any(offer.price_per_hour > 0 for job in self.jobs for offer in job.offers)
+
+    def groups(self) -> dict[str, list[str]]:
+        """The names of each spec phase's cells; a phase with no matrix is its own one cell."""
+        groups: dict[str, list[str]] = {}
+        for phase in self.phases.values():
+            groups.setdefault(phase.group, []).append(phase.name)
+        return groups

@@ -1,0 +1,1 @@
+"""Plans, runs, diffs and comparisons for the terminal, Markdown and HTML."""

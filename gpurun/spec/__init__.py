@@ -1,0 +1,1 @@
+"""From YAML to a checked spec and a snapshot of its sources."""

@@ -14,7 +14,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from pathlib import Path, PurePosixPath
-from typing import BinaryIO, Literal
+from typing import IO, Literal
 
 from gpurun.core.digests import FileEntry, describe_file, digest_json, digest_tree
 from gpurun.core.errors import UsageError
@@ -35,7 +35,8 @@ free() { "$1" -c 'import os, sys, sysconfig; sys.exit(sys.prefix == sys.base_pre
 os.path.exists(sysconfig.get_path("stdlib") + "/EXTERNALLY-MANAGED"))' && "$1" -c 'import pip' 2>/dev/null; }
 seeds() { "$1" -c 'import ensurepip, venv' 2>/dev/null; }
 get() { if have apt-get; then apt-get update -qq && DEBIAN_FRONTEND=noninteractive apt-get install -y -qq \
---no-install-recommends bash ca-certificates python3 python3-venv python3-dev && rm -rf /var/lib/apt/lists/*; \
+--no-install-recommends bash ca-certificates python3 python3-venv python3-dev && \
+rm -rf /var/lib/apt/lists/*; \
 elif have dnf; then dnf install -y bash python3 python3-pip; \
 elif have apk; then apk add --no-cache bash python3 py3-pip; \
 else echo "this base lacks bash or a Python with pip, and has no apt-get, dnf or apk" >&2; return 1; fi; }
@@ -139,7 +140,7 @@ def tag(image: Image, sources: Path, files: Iterable[FileEntry] | None = None) -
 
 
 def write_context(
-    image: Image, sources: Path, out: BinaryIO, files: Iterable[FileEntry] | None = None
+    image: Image, sources: Path, out: IO[bytes], files: Iterable[FileEntry] | None = None
 ) -> None:
     """Write the build context, `Dockerfile` included, as a .tar.gz whose bytes follow from the tag."""
     import gzip

@@ -1,0 +1,245 @@
+"""Running the worker in a container of Docker or Podman, on this machine or over ssh."""
+
+from __future__ import annotations
+
+import json
+import threading
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from shlex import join, quote
+from typing import Any
+
+from gpurun.backends import images
+from gpurun.backends.base import Finding, Status
+from gpurun.backends.shells import ScriptFailed, Shell
+from gpurun.core.errors import UnavailableError
+from gpurun.worker.job import GRACE, SECRETS_VARIABLE, WORKER_LOG, Job, command
+
+OPTIONS: Mapping[str, Mapping[str, Any]] = {
+    "container": {"enum": ["docker", "podman"], "description": "Run phases in the spec's image."},
+    "container_args": {
+        "type": "array",
+        "items": {"type": "string"},
+        "description": "Further arguments for `docker run` or `podman run`.",
+    },
+}
+#: Time on the host, as an upper estimate, to create a container and to build an image.
+STARTUP = 10.0
+BUILD = 1200.0
+
+GPU_LOCKS = "/tmp/gpurun-locks"
+#: Memory for the worker itself, so that it is there to report a phase that goes over its own.
+_HEADROOM = 256 << 20
+#: The container's first process. The worker cannot be that, because its watchdog could not kill it.
+#: Only the first container to make the `launched` folder runs the job, and `stop` makes it too.
+_INIT = """\
+mkdir "$0/launched" 2>/dev/null || exit 0
+trap 'kill -TERM $! 2>/dev/null' TERM
+"$@" <&0 &
+until wait $!; code=$?; ! kill -0 $! 2>/dev/null; do :; done
+exit $code"""
+
+
+@dataclass(frozen=True)
+class Engine:
+    """What a host's container engine can do."""
+
+    program: str
+    version: str = ""
+    #: `uid:gid`, where the engine would otherwise leave files that belong to root.
+    user: str | None = None
+    cpus: int = 0
+    limits_cpu: bool = False
+    limits_memory: bool = False
+    has_gpus: bool = False
+
+
+def image_name(tag: str) -> str:
+    return f"localhost/gpurun:{tag}"
+
+
+def run_command(engine: Engine, root: str, job: Job, tag: str, extra: Sequence[str] = ()) -> list[str]:
+    """Runs the job's worker in a container of the job's name, with its secrets on standard input."""
+    hardware = job.hardware
+    argv = [engine.program, "run", "--name", job.name, "--interactive", "--sig-proxy=false", "--pull=never"]
+    argv += ["--volume", f"{root}:{root}", "--volume", f"{GPU_LOCKS}:{GPU_LOCKS}", "--workdir", root]
+    argv += ["--security-opt", "label=disable", "--env", f"{SECRETS_VARIABLE}=-"]
+    # The default of 64 MiB is too little for a data loader's workers.
+    argv += ["--shm-size", str(hardware.memory or 8 << 30)]
+    if engine.user:
+        argv += ["--user", engine.user, "--env", "HOME=/tmp", "--env", "USER=gpurun"]
+    if hardware.cpu and engine.limits_cpu and hardware.cpu < engine.cpus:
+        argv += ["--cpus", f"{hardware.cpu:g}"]
+    if hardware.memory and engine.limits_memory:
+        argv += ["--memory", str(hardware.memory + _HEADROOM)]
+    if engine.has_gpus and any(name != "none" for name in hardware.gpu):
+        argv += ["--gpus", "all"] if engine.program == "docker" else ["--device", "nvidia.com/gpu=all"]
+        # The driver speaks of the host's process ids, by which the worker tells strangers from its own.
+        argv += ["--env", "CUDA_VISIBLE_DEVICES", "--pid", "host"]
+    return [
+        *argv,
+        *extra,
+        image_name(tag),
+        "bash",
+        "-c",
+        _INIT,
+        f"{root}/jobs/{job.name}",
+        *command(root, job),
+    ]
+
+
+class Containers:
+    """The part of a host's backend that differs when `container` is set. Files stay the backend's."""
+
+    def __init__(self, shell: Shell, options: Mapping[str, Any], notify: Callable[[str], None]) -> None:
+        self._shell = shell
+        self._program = str(options["container"])
+        self._extra = [str(argument) for argument in options.get("container_args", ())]
+        self._notify = notify
+        self._engine: Engine | None = None
+        self._building = threading.Lock()
+        self._built: set[str] = set()
+
+    def engine(self) -> Engine:
+        """Raises, with the remedy, unless containers can be run."""
+        if self._engine is None:
+            self._engine = self._probe()
+        return self._engine
+
+    def doctor(self) -> Finding:
+        try:
+            return Finding(self._program, True, f"version {self.engine().version} on {self._shell.place}")
+        except UnavailableError as error:
+            return Finding(self._program, False, error.message, error.remedy)
+
+    def stage(self, root: str, job: Job, sources: Path) -> None:
+        """Build the job's image if its tag is new, and note the tag for `start`."""
+        tag = images.tag(job.image, sources, job.sources)
+        with self._building:
+            if tag not in self._built:
+                self._build(job, sources, tag)
+                self._built.add(tag)
+        folder = quote(f"{root}/jobs/{job.name}")
+        self._shell.run(f"mkdir -p {folder}; echo {tag} >{folder}/image")
+
+    def start(self, root: str, job: Job, secrets: Mapping[str, str]) -> None:
+        """Start the worker of a job whose `job.json` is in place, unless that was done before."""
+        folder = quote(f"{root}/jobs/{job.name}")
+        tag = self._shell.run(f"cat {folder}/image").strip()
+        run = join(run_command(self.engine(), root, job, tag, self._extra))
+        script = f"""
+            cd {folder}
+            if [ -d launched ]; then exit; fi
+            mkdir -m 1777 {GPU_LOCKS} 2>/dev/null || :
+            printf '%s\\n' {quote(json.dumps(dict(secrets)))} | nohup {run} >>{WORKER_LOG} 2>&1 &
+            while [ ! -d launched ] && kill -0 $! 2>/dev/null; do sleep 0.02; done
+            # An earlier call, whose answer was lost, may be about to launch it.
+            for _ in {{1..100}}; do
+                [ ! -d launched ] && grep -q 'already in use' {WORKER_LOG} || break
+                sleep 0.1
+            done
+            [ -d launched ] || {{ tail -n 10 {WORKER_LOG} >&2; exit 1; }}"""
+        try:
+            self._shell.run(script)
+        except ScriptFailed as error:
+            raise UnavailableError(
+                f"{self._program} could not start the container on {self._shell.place}: {error.said}",
+                remedy="GPUs need the NVIDIA Container Toolkit. `container_args` adds to the `run` command.",
+            ) from None
+
+    def poll(self, root: str, name: str) -> Status:
+        # Asking the engine takes a hundred times as long as testing the lock that the worker holds.
+        script = f"""
+            cd {quote(f"{root}/jobs/{name}")} 2>/dev/null && [ -d launched ] || {{ echo absent; exit; }}
+            code=0; [ ! -e alive ] || flock -sn -E 9 alive true 2>/dev/null || code=$?
+            if [ $code = 9 ]; then echo running; exit; fi
+            {self._inspect(name)}
+            [ ! -e stopped ] || echo stopped"""
+        state, *rest = self._shell.run(script).split()
+        if state == "absent":
+            return Status("absent")
+        if state not in ("exited", "stopped", "dead", "gone"):
+            return Status("running")
+        if "stopped" in rest:
+            return Status("ended", "stopped")
+        if state == "gone":
+            return Status("ended", "lost", "its container was removed")
+        code, out_of_memory = rest
+        if out_of_memory == "true" and code != "0":
+            return Status("ended", "host_oom", "the container ran out of memory")
+        return Status("ended", "exited", None if code == "0" else f"the container exited with {code}")
+
+    def stop(self, root: str, name: str) -> None:
+        """End the container and delete it. The job's files are outside it."""
+        script = f"""
+            cd {quote(f"{root}/jobs/{name}")} 2>/dev/null && [ -e image ] || exit 0
+            mkdir -p launched
+            [ ! -e stopped ] || exit 0
+            {self._program} stop -t {int(GRACE) + 25} {quote(name)} >/dev/null 2>&1 || :
+            said=$({self._program} rm --force {quote(name)} 2>&1) ||
+                [ "$({self._inspect(name)})" = gone ] ||
+                {{ echo "cannot remove the container: $said" >&2; exit 1; }}
+            touch stopped"""
+        self._shell.run(script)
+
+    def _inspect(self, name: str) -> str:
+        fields = "{{.State.Status}} {{.State.ExitCode}} {{.State.OOMKilled}}"
+        return f"""{{ said=$({self._program} container inspect --format '{fields}' {quote(name)} 2>&1) || {{
+            grep -qi 'no such' <<<"$said" && said=gone || {{ echo "$said" >&2; exit 1; }}; }}
+            tail -n 1 <<<"$said"; }}"""
+
+    def _probe(self) -> Engine:
+        script = f"""
+            command -v {self._program} >/dev/null || exit 127
+            echo "$(id -u):$(id -g)"
+            nvidia-smi -L 2>/dev/null | grep -c '^GPU' || :
+            {self._program} info --format '{{{{json .}}}}'"""
+        where = f"{self._program} on {self._shell.place}"
+        try:
+            user, gpus, text = self._shell.run(script).split("\n", 2)
+        except ScriptFailed as error:
+            if error.code == 127:
+                raise UnavailableError(
+                    f"there is no {where}", remedy="Install it, or leave `container` out to run on the host."
+                ) from None
+            raise self._broken(where, error.said) from None
+        info = json.loads(text)
+        if self._program == "podman":
+            host = info["host"]
+            usable = host.get("cgroupControllers") or ()
+            limits = ("cpu" in usable, "memory" in usable)
+            return Engine("podman", info["version"]["Version"], None, host["cpus"], *limits, gpus != "0")
+        if info.get("ServerErrors"):
+            raise self._broken(where, " ".join(info["ServerErrors"]))
+        rootless = any("rootless" in option for option in info.get("SecurityOptions") or ())
+        limits = (bool(info.get("CpuCfsQuota")), bool(info.get("MemoryLimit")))
+        return Engine(
+            "docker", info["ServerVersion"], None if rootless else user, info["NCPU"], *limits, gpus != "0"
+        )
+
+    def _broken(self, where: str, said: str) -> UnavailableError:
+        return UnavailableError(
+            f"{where} does not answer: {said}",
+            remedy=f"`{self._program} info` has to work for you there: start its daemon, or join its group.",
+        )
+
+    def _build(self, job: Job, sources: Path, tag: str) -> None:
+        name = image_name(tag)
+        if self._shell.run(f"{self._program} image inspect {name} >/dev/null 2>&1 && echo there || :"):
+            return
+        self._notify(f"building the image {name} on {self._shell.place}")
+        script = f"""
+            scratch=$(mktemp -d); trap 'rm -rf "$scratch"' EXIT; mkdir "$scratch/context"
+            tar -xzmf - -C "$scratch/context"
+            {self._program} build --force-rm --tag {name} "$scratch/context" >"$scratch/log" 2>&1 || {{
+                tail -n 25 "$scratch/log" | cut -c 1-300 >&2; exit 1; }}"""
+        try:
+            self._shell.run(
+                script, lambda out: images.write_context(job.image, sources, out, job.sources), long=True
+            )
+        except ScriptFailed as error:
+            raise UnavailableError(
+                f"the image failed to build on {self._shell.place}:\n{error.said}",
+                remedy="Correct the spec's `images`. No phase has used this image.",
+            ) from None

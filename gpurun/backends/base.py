@@ -60,7 +60,9 @@ class Status:
 
     state: Literal["queued", "running", "ended", "absent", "unknown"]
     #: For `ended`. `exited`: the worker's process ended, well or not. `start_failed`: it never ran.
-    why: Literal["exited", "stopped", "deadline", "preempted", "host_oom", "start_failed", "lost"] | None = None
+    why: Literal["exited", "stopped", "deadline", "preempted", "host_oom", "start_failed", "lost"] | None = (
+        None
+    )
     #: For the user: a place in the queue, a provider's message, the end of a console.
     detail: str | None = None
     #: When billing began and ended, in seconds since the epoch, where the provider says.

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import errno
 import fcntl
 import hashlib
 import os
 import shutil
 import threading
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
@@ -22,7 +23,9 @@ class DigestMismatch(EvidenceError):
 @contextmanager
 def replacing(path: Path, *, durable: bool = False) -> Iterator[BinaryIO]:
     """A file that takes `path`'s place only if the block ends well."""
-    partial = path.with_name(f".partial-{os.getpid()}-{threading.get_ident():x}-{hash(path.name) & 0xFFFFFF:x}")
+    partial = path.with_name(
+        f".partial-{os.getpid()}-{threading.get_ident():x}-{hash(path.name) & 0xFFFFFF:x}"
+    )
     try:
         try:
             file = open(partial, "wb")  # noqa: SIM115
@@ -124,3 +127,44 @@ def inside(root: Path, relative: str) -> Path:
     if "\0" in relative or any(part in ("", ".", "..") for part in relative.split("/")):
         raise EvidenceError(f"the path {relative!r} does not stay inside its folder")
     return root / relative
+
+
+class Ballast:
+    """Disk space held in reserve, so that the end of a run can be recorded when all the rest is full."""
+
+    SIZE = 1 << 20
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        with suppress(OSError), open(path, "wb") as file:
+            if hasattr(os, "posix_fallocate"):
+                os.posix_fallocate(file.fileno(), 0, self.SIZE)
+            else:
+                file.write(bytes(self.SIZE))
+
+    def release(self) -> None:
+        self._path.unlink(missing_ok=True)
+
+    def ensure(self, write: Callable[[], None]) -> None:
+        """Call `write`, and once more with the reserve given up if there was no room."""
+        try:
+            write()
+        except OSError as error:
+            if error.errno not in (errno.ENOSPC, errno.EDQUOT):
+                raise
+            self.release()
+            write()
+
+
+def link_or_copy(source: Path, target: Path) -> None:
+    """Make `target` another name for `source`, or a copy where that cannot be."""
+    target.parent.mkdir(parents=True, exist_ok=True)
+    try:
+        os.link(source, target)
+    except FileNotFoundError:
+        raise
+    except OSError:
+        if not (target.exists() and target.samefile(source)):
+            with open(source, "rb") as original, replacing(target) as file:
+                shutil.copyfileobj(original, file)
+                os.fchmod(file.fileno(), os.fstat(original.fileno()).st_mode)

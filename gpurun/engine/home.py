@@ -65,7 +65,9 @@ class Home:
         else:
             matches = [reference] if reference in ids else [i for i in ids if i.startswith(reference)]
         if not matches or not reference:
-            raise UsageError(f"there is no run {reference!r} in {self.path}", remedy="`gpurun status` lists them.")
+            raise UsageError(
+                f"there is no run {reference!r} in {self.path}", remedy="`gpurun status` lists them."
+            )
         if len(matches) > 1:
             raise UsageError(f"{reference!r} fits {len(matches)} runs: {', '.join(matches[-5:])}")
         return matches[0]

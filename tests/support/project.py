@@ -47,7 +47,12 @@ class Project:
         return self.write(name, "version: 1\nname: test\n" + textwrap.dedent(body))
 
     def start(self, *arguments, env=None, **options):
-        options = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE, **options}
+        options = {
+            "stdin": subprocess.DEVNULL,
+            "stdout": subprocess.PIPE,
+            "stderr": subprocess.PIPE,
+            **options,
+        }
         options.setdefault("cwd", self.root)
         environment = {**os.environ, **self.env, **(env or {})}
         return subprocess.Popen([*PROGRAM, *map(str, arguments)], env=environment, text=True, **options)

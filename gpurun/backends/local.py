@@ -1,0 +1,96 @@
+"""The local backend: the worker is a process on this machine, and its root a folder in the home."""
+
+from __future__ import annotations
+
+import os
+import shutil
+import sys
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any, ClassVar
+
+from gpurun.backends.base import Backend, Cargo, Finding, Status
+from gpurun.core.digests import read_chunks
+from gpurun.core.errors import UnavailableError, UsageError
+from gpurun.core.files import inside, link_or_copy, remove_tree, write_atomic, write_verified
+from gpurun.core.gpus import NONE
+from gpurun.core.offer import Offer
+from gpurun.core.phase import Hardware
+from gpurun.core.records import encode
+from gpurun.worker import host
+from gpurun.worker.job import JOB_FILE, Job, command
+
+
+def host_offer(machine: str, hardware: Hardware) -> Offer:
+    """A machine that is there already, on which the worker picks and locks the GPUs."""
+    if hardware.tpu:
+        raise UsageError(f"{machine} offers no TPU", remedy="Use a backend of type `tpu`.")
+    uses_gpu = bool(hardware.gpu) and hardware.gpu[0] != NONE
+    gpus = max(hardware.gpus, 1) if uses_gpu else 0
+    return Offer(machine, gpus=gpus, startup=0.5, teardown=0.5, build=600.0, on_host=True)
+
+
+class LocalBackend(Backend):
+    OPTIONS: ClassVar[Mapping[str, Mapping[str, Any]]] = {}
+    POLL_INTERVAL = 0.1
+
+    @property
+    def _root(self) -> Path:
+        return self.settings.folder
+
+    def _job(self, name: str) -> Path:
+        return inside(self._root / "jobs", name)
+
+    def offers(self, hardware: Hardware) -> Sequence[Offer]:
+        return [host_offer("this machine", hardware)]
+
+    def preflight(self) -> None:
+        for finding in self.doctor():
+            if not finding.ok:
+                raise UnavailableError(f"{finding.subject}: {finding.detail}", remedy=finding.remedy)
+
+    def stage(self, job: Job, cargo: Cargo) -> None:
+        for sha256, blob in cargo.blobs.items():
+            target = self._root / "blobs" / sha256
+            if not blob.foreign:
+                link_or_copy(blob.path, target)
+            elif not target.exists():
+                write_verified(target, read_chunks(blob.path), sha256, mode=0o444)
+
+    def start(self, name: str, job: Job, secrets: Mapping[str, str], deadline: float | None) -> None:
+        folder = self._job(name)
+        if host.poll(folder).state == "absent":
+            write_atomic(folder / JOB_FILE, encode(job))
+            host.start(command(str(self._root), job, sys.executable), folder, encode(dict(secrets)))
+
+    def poll(self, name: str) -> Status:
+        status = host.poll(self._job(name))
+        return Status(status.state, status.why, ended=status.ended)
+
+    def read(self, name: str, path: str, offset: int = 0) -> Iterator[bytes]:
+        return read_chunks(inside(self._job(name), path), offset)
+
+    def local_path(self, name: str, path: str) -> Path | None:
+        return inside(self._job(name), path)
+
+    def stop(self, name: str) -> None:
+        host.stop(self._job(name))
+
+    def remove(self, name: str) -> None:
+        remove_tree(self._root / "scratch" / name)
+        remove_tree(self._job(name))
+
+    def list(self) -> Sequence[str]:
+        jobs = self._root / "jobs"
+        return sorted(os.listdir(jobs)) if jobs.is_dir() else []
+
+    def prune(self, keep: Collection[str]) -> None:
+        for folder in ("blobs", "scratch", "cache"):
+            remove_tree(self._root / folder)
+        for checkpoints in self._root.glob("checkpoints/*"):
+            if checkpoints.name not in keep:
+                remove_tree(checkpoints)
+
+    def doctor(self) -> Sequence[Finding]:
+        bash = shutil.which("bash")
+        return [Finding("bash", bash is not None, bash or "not on PATH", None if bash else "Install bash.")]

@@ -1,0 +1,194 @@
+"""One attempt at one phase, from its command to its receipt."""
+
+from __future__ import annotations
+
+import errno
+import math
+import os
+import time
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from gpurun.core.errors import ExpressionError
+from gpurun.core.expectations import check_expectations, full_scope
+from gpurun.core.phase import Phase
+from gpurun.core.receipt import Receipt
+from gpurun.core.records import encode
+from gpurun.core.units import format_duration, format_size
+from gpurun.measure.request import EXIT_ORACLE_FAILED, EXIT_UNAVAILABLE, Request
+from gpurun.worker import outputs
+from gpurun.worker.clock import Limit
+from gpurun.worker.failures import classify
+from gpurun.worker.gpus import Monitor
+from gpurun.worker.invocation import Invocation, invoke
+from gpurun.worker.locks import Lease
+from gpurun.worker.log import HEAD, Log
+from gpurun.worker.site import Site
+from gpurun.worker.supervise import Command, Ending
+from gpurun.worker.world import metrics_by_name
+
+_BUNDLE = str(Path(__file__).parents[2])
+
+
+class Attempt:
+    def __init__(self, site: Site, phase: Phase, number: int, recorded: Mapping[str, Any]) -> None:
+        self._site, self._phase = site, phase
+        self.scope = full_scope(phase, site.job.params, recorded, metrics_by_name(site.world.needs(phase)))
+        #: What is known before anything runs. Each way of ending fills in the rest.
+        self.receipt = Receipt(
+            phase.name, number, site.job.name, "complete", time.time(), sources=site.sources, scope=recorded
+        )
+        self.out = site.publisher.folder / self.receipt.folder / "out"
+
+    def unrendered(self, error: ExpressionError) -> Receipt:
+        return replace(self.receipt, status="failed", failure="expectation", reason=error.message)
+
+    def run(self, lease: Lease, limit: Limit) -> Receipt:
+        site, phase, job = self._site, self._phase, self._site.job
+        try:
+            invocation = invoke(phase, self.scope)
+        except ExpressionError as error:
+            return self.unrendered(error)
+        site.world.prepare(phase)
+        self.out.mkdir(parents=True)
+        cap = job.output_limit
+        log = Log(
+            self.out.parent / "log.txt", site.masker, HEAD if cap is None else min(HEAD, max(cap // 2, 1))
+        )
+        argv, env = self._command(invocation, lease, limit)
+        # Asking the driver can stall a kernel, so a benchmark is looked at less often.
+        interval = 3.0 if phase.kind == "benchmark" else 0.5
+        monitor = Monitor(lease.gpus, exclusive=job.hardware.exclusive, interval=interval)
+        site.publisher.attempt(phase.name, self.receipt.attempt)
+        started = time.time()
+        monitor.start()
+        ending = site.supervisor.run(
+            Command(
+                argv,
+                site.world.work,
+                env,
+                limit,
+                job.hardware.memory,
+                lease.descriptors,
+                overflows=lambda: cap is not None and log.printed + outputs.size_of(self.out) > cap,
+            ),
+            log,
+        )
+        site.clock.gpu_seconds += ending.seconds * len(lease.gpus)
+        usage = replace(monitor.finish(), peak_host_bytes=ending.peak_bytes)
+        room = None if cap is None else cap - log.printed
+        left = outputs.collect(self.out, site.world.work, phase.outputs, site.masker, room)
+        receipt = replace(
+            self.receipt,
+            started=started,
+            seconds=ending.seconds,
+            exit_code=128 - ending.code if ending.code < 0 else ending.code,
+            command=site.masker.mask(invocation.argv),
+            env=site.masker.mask(dict(invocation.env)),
+            gpus=lease.gpus,
+            usage=usage,
+            metrics=left.metrics,
+            outputs=left.files,
+            withheld=left.withheld,
+            ignored=left.ignored,
+        )
+        receipt = self._judge(receipt, ending, limit, left, log)
+        if receipt.reason and (receipt.failure not in ("exit", "oracle") or not log.printed):
+            log.note(receipt.reason)
+        return replace(receipt, log=log.close())
+
+    def _command(
+        self, invocation: Invocation, lease: Lease, limit: Limit
+    ) -> tuple[list[str], dict[str, str]]:
+        site, phase = self._site, self._phase
+        handed = {
+            name: site.passed[name] for name in (*phase.pass_env, *phase.secrets) if name in site.passed
+        }
+        env = {
+            **site.env,
+            **handed,
+            **invocation.env,
+            "CUDA_VISIBLE_DEVICES": ",".join(gpu.uuid for gpu in lease.gpus),
+            "GPURUN_OUT": str(self.out),
+            "GPURUN_NEEDS": str(site.world.needs_file),
+            "GPURUN_CHECKPOINT": str(site.world.checkpoint(phase)),
+            "GPURUN_STARTED": str(site.world.started_file),
+        }
+        if invocation.measure is None:
+            return list(invocation.argv), env
+        request = Request(
+            kind=phase.kind,
+            measure=invocation.measure,
+            skipped=invocation.skipped or {},
+            gpu_uuid=lease.gpus[0].uuid if lease.gpus else None,
+            seconds=limit.term if math.isfinite(limit.term) else None,
+            phase=phase.name,
+            run_id=site.job.run_id,
+        )
+        path = site.scratch / "request.json"
+        path.write_bytes(encode(request))
+        env["PYTHONPATH"] = os.pathsep.join(filter(None, [_BUNDLE, env.get("PYTHONPATH")]))
+        return [site.python, "-m", "gpurun.measure", str(path)], env
+
+    def _judge(
+        self, receipt: Receipt, ending: Ending, limit: Limit, left: outputs.Outputs, log: Log
+    ) -> Receipt:
+        job, failed = self._site.job, replace(receipt, status="failed")
+        if ending.cause == "stopped":
+            return replace(receipt, status="cancelled", reason="stopped before its end")
+        if ending.cause == "limit" and limit.bound:
+            return replace(
+                receipt, status="cancelled", bound=limit.bound, reason=f"stopped by bounds.{limit.bound}"
+            )
+        if ending.cause == "limit":
+            reason = f"still running after its timeout of {format_duration(limit.term)}"
+            return replace(receipt, status="timeout", failure="timeout", reason=reason)
+        if ending.cause == "memory":
+            reason = (
+                f"used more than the {format_size(job.hardware.memory or 0)} of memory that its hardware has"
+            )
+            return replace(failed, failure="host_oom", reason=reason)
+        if ending.cause == "output" or left.overflowed:
+            reason = f"left more than bounds.output, {format_size(job.output_limit or 0)}, in files and log"
+            return replace(failed, failure="output", bound="output", reason=reason)
+        if log.error is not None:
+            return replace(failed, failure="output", reason=f"cannot write the log: {log.error.strerror}")
+        if ending.code != 0:
+            return self._exit_failure(failed, ending, log.end())
+        if changed := self._site.world.changed_input():
+            return replace(failed, failure="output", reason=f"changed the read-only input {changed}")
+        if left.problem:
+            return replace(failed, failure="output", reason=left.problem)
+        return self.expect(receipt)
+
+    def _exit_failure(self, failed: Receipt, ending: Ending, log_end: str) -> Receipt:
+        if self._phase.measure is not None and ending.code in (EXIT_ORACLE_FAILED, EXIT_UNAVAILABLE):
+            reason = log_end.strip().rpartition("\n")[2][:1000]
+            return replace(
+                failed, failure="oracle" if ending.code == EXIT_ORACLE_FAILED else "exit", reason=reason
+            )
+        if (full := os.strerror(errno.ENOSPC)) in log_end[-2000:]:
+            return replace(failed, failure="output", reason=f"the disk is full: {full}")
+        failure, reason = classify(ending.code, log_end, ending.kernel_oom)
+        return replace(failed, failure=failure, reason=reason)
+
+    def expect(self, receipt: Receipt) -> Receipt:
+        checked = check_expectations(self._phase, self.scope, receipt.metrics)
+        receipt = replace(receipt, expectations=checked)
+        broken = [check for check in checked if check.result == "failed"]
+        if not broken:
+            return receipt
+        first = broken[0]
+        where = (
+            " for " + ",".join(f"{key}={value}" for key, value in first.case.items()) if first.case else ""
+        )
+        detail = f", but {first.detail}" if first.detail else ""
+        more = f" (and {len(broken) - 1} more)" if len(broken) > 1 else ""
+        return replace(
+            receipt,
+            status="failed",
+            failure="expectation",
+            reason=f"expected {first.that}{where}{detail}{more}",
+        )

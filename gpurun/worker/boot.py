@@ -1,0 +1,62 @@
+"""The bundle's `__main__`: unpack it once, so that Python can cache bytecode, then hand over.
+
+This file runs before `gpurun` can be imported, so it uses the standard library alone.
+"""
+
+from __future__ import annotations
+
+import os
+import sys
+
+
+def cache_folder() -> str:
+    """Where this user's unpacked bundles and virtual environments are."""
+    shared = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
+    return os.environ.get("GPURUN_CACHE") or os.path.join(shared, "gpurun")
+
+
+def _unpack(bundle: str, cache: str) -> str:
+    digest = os.path.basename(bundle)
+    folder = os.path.join(cache, "bundles", digest)
+    if os.path.isdir(folder):
+        return folder
+    import hashlib
+    import shutil
+    import tempfile
+    import zipfile
+
+    with open(bundle, "rb") as file:
+        if hashlib.sha256(file.read()).hexdigest() != digest:
+            sys.exit(f"the bundle {bundle} is damaged")
+    os.makedirs(os.path.dirname(folder), exist_ok=True)
+    partial = tempfile.mkdtemp(dir=os.path.dirname(folder))
+    try:
+        with zipfile.ZipFile(bundle) as archive:
+            archive.extractall(partial)
+        os.rename(partial, folder)
+    except OSError:
+        shutil.rmtree(partial, ignore_errors=True)
+        if not os.path.isdir(folder):  # Otherwise another worker was quicker.
+            raise
+    return folder
+
+
+def boot() -> None:
+    if sys.version_info < (3, 10):  # noqa: UP036
+        sys.exit(f"gpurun's worker needs Python 3.10 or later, and {sys.executable} is older")
+    bundle = os.path.abspath(sys.argv[0])
+    try:
+        folder = _unpack(bundle, cache_folder())
+    except OSError:
+        # No usable home folder, as in many containers.
+        os.environ["GPURUN_CACHE"] = os.path.join(os.path.abspath(sys.argv[1]), "cache")
+        folder = _unpack(bundle, cache_folder())
+    sys.path[:1] = [folder, os.path.join(folder, "vendor")]
+    sys.dont_write_bytecode = False
+    from gpurun.worker.main import main
+
+    main(bundle, sys.argv[1:])
+
+
+if __name__ == "__main__":
+    boot()

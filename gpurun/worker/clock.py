@@ -1,0 +1,78 @@
+"""How much of a job's allowance is used, and how long an attempt may therefore run."""
+
+from __future__ import annotations
+
+import math
+import os
+import signal
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+from gpurun.worker.job import BILLED_SINCE_VARIABLE, GRACE, Job
+
+#: Ending processes takes a moment, and that moment has to fit the GPU allowance too.
+_GPU_MARGIN = 0.1
+
+
+@dataclass(frozen=True)
+class Limit:
+    """Seconds from now until TERM and until KILL, and the bound behind them, if not the timeout."""
+
+    term: float
+    kill: float
+    bound: str | None = None
+
+
+class Clock:
+    def __init__(self, job: Job) -> None:
+        self._job = job
+        self._since = float(os.environ.get(BILLED_SINCE_VARIABLE) or time.time())
+        self._unbilled = 0.0
+        self.gpu_seconds = 0.0
+        self.stopping = False
+        for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
+            signal.signal(number, self._stop)
+
+    def _stop(self, *_: object) -> None:
+        self.stopping = True
+
+    @property
+    def seconds(self) -> float:
+        return time.time() - self._since - self._unbilled
+
+    @contextmanager
+    def waiting(self) -> Iterator[None]:
+        """Time in this block is free, unless the machine is billed regardless."""
+        began = time.time()
+        try:
+            yield
+        finally:
+            if not self._job.offer.dedicated:
+                self._unbilled += time.time() - began
+
+    def while_waiting(self) -> Limit:
+        return self.limit(None) if self._job.offer.dedicated else self._deadline()
+
+    def _deadline(self) -> Limit:
+        left = math.inf if self._job.deadline is None else self._job.deadline - time.time()
+        return self._ending(left, self._job.deadline_bound or "wall_time")
+
+    def _ending(self, left: float, bound: str) -> Limit:
+        """Half the teardown is the phase's to heed TERM, and half is for publishing."""
+        teardown = self._job.offer.teardown
+        return Limit(left - teardown, left - teardown / 2, bound)
+
+    def limit(self, timeout: float | None, gpus: int = 0, set_aside: float = 0.0) -> Limit:
+        """`set_aside` is time that later phases are owed, which a further attempt may not take."""
+        job = self._job
+        limits = [Limit(timeout or math.inf, math.inf), self._deadline()]
+        if job.allowance is not None:
+            left = job.allowance - self.seconds - set_aside
+            limits.append(self._ending(left, job.allowance_bound or "time_limit"))
+        if job.gpu_allowance is not None and gpus:
+            left = (job.gpu_allowance - self.gpu_seconds) / gpus - set_aside - _GPU_MARGIN
+            limits.append(Limit(left, left, "gpu_time"))
+        first = min(limits, key=lambda limit: limit.term)
+        return Limit(first.term, min(first.term + GRACE, *(limit.kill for limit in limits)), first.bound)

@@ -1,0 +1,51 @@
+"""Names the failure behind a command's exit, from its code and the end of its log."""
+
+from __future__ import annotations
+
+import re
+import signal
+
+from gpurun.core.phase import Failure
+
+#: What makes a launch shape bad, as opposed to the code or the machine.
+RESOURCE_FAILURES = ("host_oom", "device_oom", "compile_oom")
+
+# On one line, the earlier pattern wins. RESOURCE_EXHAUSTED alone is also gRPC's word for a quota.
+_SIGNS: tuple[tuple[Failure, str], ...] = (
+    (
+        "compile_oom",
+        r"RESOURCE_EXHAUSTED.*([Cc]ompil|memory space|shared memory)|OutOfResources"
+        r"|out of resource: |uses too much shared data",
+    ),
+    (
+        "host_oom",
+        r"\bMemoryError\b|ArrayMemoryError|std::bad_alloc|can't allocate memory|Cannot allocate memory",
+    ),
+    (
+        "device_oom",
+        r"(CUDA|HIP)( error:)? out of memory|OutOfMemoryError|CUDA_ERROR_OUT_OF_MEMORY|cudaErrorMemoryAllocation"
+        r"|CU(BLAS|DNN)_STATUS_ALLOC_FAILED|RESOURCE_EXHAUSTED.*([Aa]llocat|[Mm]emory)|OOM when allocating",
+    ),
+)
+_OTHER_ERROR = r"^(\[\w+\]: )?[\w.]*(Error|Exception)(:|$)|: command not found$"
+#: Launchers report their child's failure with these, after the child has said what it was.
+_RELAYED = r"ChildFailedError|CalledProcessError|Process(Raised|Exited)Exception|DistBackendError"
+_SHELL_REPORT = r"line \d+: +\d+ "
+
+
+def classify(code: int, log_end: str, kernel_oom: bool = False) -> tuple[Failure, str]:
+    """A failure type and a reason, for an exit code that is not 0."""
+    if kernel_oom:
+        return "host_oom", "the kernel ended it for want of memory"
+    for line in reversed(log_end.splitlines()):
+        for failure, pattern in _SIGNS:
+            if re.search(pattern, line):
+                return failure, line.strip()[:300]
+        # An out-of-memory that was caught is not the cause if another error came after it.
+        if re.search(_OTHER_ERROR, line) and not re.search(_RELAYED, line):
+            break
+    by_signal = code < 0 or (code > 128 and re.search(_SHELL_REPORT, log_end[-2000:]))
+    number = -code if code < 0 else code - 128
+    if by_signal and number in set(signal.Signals):
+        return "signal", f"ended by {signal.Signals(number).name}"
+    return "exit", f"exit code {code}"

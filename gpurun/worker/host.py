@@ -1,0 +1,140 @@
+"""Starting, watching and stopping a worker as a plain process on its host.
+
+The worker and its watchdog share a lock on the job's `alive` file. The system frees it when both
+have gone, so nothing is ever stale.
+"""
+
+from __future__ import annotations
+
+import fcntl
+import os
+import signal
+import subprocess
+import threading
+import time
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+from gpurun.core.errors import UnavailableError
+from gpurun.core.files import is_locked
+from gpurun.worker import processes
+from gpurun.worker.job import GRACE, MANIFEST_FILE, SECRETS_VARIABLE, WORKER_LOG
+
+ALIVE_FILE = "alive"
+PID_FILE = "pid"
+_ALIVE_VARIABLE = "GPURUN_ALIVE_FD"
+#: How long a stopped worker may take to hash and publish what its phase left.
+_PUBLISHING = 60.0
+
+
+@dataclass(frozen=True)
+class HostStatus:
+    """The fields of a backend's `Status` that a host can tell."""
+
+    state: Literal["running", "ended", "absent"]
+    why: Literal["exited", "lost"] | None = None
+    ended: float | None = None
+
+
+def claim(folder: Path) -> int | None:
+    """The descriptor that holds the job's lock, or None if the job has been started before."""
+    if inherited := os.environ.pop(_ALIVE_VARIABLE, None):
+        os.set_inheritable(int(inherited), False)
+        return int(inherited)
+    descriptor = os.open(folder / ALIVE_FILE, os.O_RDWR | os.O_CREAT, 0o644)
+
+    def take() -> bool:
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            return (folder / PID_FILE).exists()
+        except OSError:
+            pass  # A cloud volume without locks: there the provider starts a name only once.
+        return True
+
+    # Waiting, because `poll` holds the lock for an instant too.
+    if _wait(take, 5.0) and not (folder / PID_FILE).exists():
+        return descriptor
+    os.close(descriptor)
+    return None
+
+
+def start(command: Sequence[str], folder: Path, secrets: bytes) -> None:
+    """Run the worker in a session of its own, unless it has been started before."""
+    alive = claim(folder)
+    if alive is None:
+        return
+    environment = {**os.environ, SECRETS_VARIABLE: "-", _ALIVE_VARIABLE: str(alive)}
+    try:
+        with open(folder / WORKER_LOG, "ab") as log:
+            worker = subprocess.Popen(
+                command,
+                cwd="/",
+                env=environment,
+                stdin=subprocess.PIPE,
+                stdout=log,
+                stderr=log,
+                pass_fds=[alive],
+                start_new_session=True,
+            )
+    finally:
+        os.close(alive)
+    assert worker.stdin is not None
+    with suppress(BrokenPipeError), worker.stdin:
+        worker.stdin.write(secrets or b"{}")
+    threading.Thread(target=worker.wait, daemon=True).start()
+
+
+def poll(folder: Path) -> HostStatus:
+    if is_locked(folder / ALIVE_FILE):
+        return HostStatus("running")
+    if (folder / MANIFEST_FILE).exists():
+        return HostStatus("ended", "exited")
+    if (folder / PID_FILE).exists() or (folder / WORKER_LOG).exists():
+        swept = folder / "swept"
+        return HostStatus("ended", "lost", swept.stat().st_mtime if swept.exists() else None)
+    return HostStatus("absent")
+
+
+def stop(folder: Path) -> None:
+    """Return once none of the job's processes is left. Needs no room on the disk."""
+
+    def gone() -> bool:
+        return not is_locked(folder / ALIVE_FILE)
+
+    def send(number: int) -> None:
+        with suppress(OSError, ValueError):
+            if not gone():
+                os.kill(int((folder / PID_FILE).read_text()), number)
+
+    if not (folder / MANIFEST_FILE).exists():
+        _wait(lambda: gone() or (folder / PID_FILE).exists(), _PUBLISHING)
+        send(signal.SIGTERM)
+        send(signal.SIGCONT)
+    if not _wait(gone, GRACE + _PUBLISHING):
+        send(signal.SIGKILL)
+        if not _wait(gone, 20.0):
+            raise UnavailableError(f"the worker of {folder.name} does not end, even when killed")
+    if not (folder / MANIFEST_FILE).exists() and (folder / PID_FILE).exists():
+        sweep(folder)
+
+
+def sweep(folder: Path) -> None:
+    """End what a dead worker left running, and note when that was over."""
+    if not processes.kill_all(lambda: processes.marked(folder.name, folder / PID_FILE)):
+        raise UnavailableError(f"some processes of {folder.name} do not end, even when killed")
+    with suppress(OSError):
+        (folder / "swept").touch(exist_ok=False)
+
+
+def _wait(condition: Callable[[], bool], seconds: float) -> bool:
+    give_up, pause = time.monotonic() + seconds, 0.001
+    while not condition():
+        if time.monotonic() > give_up:
+            return False
+        time.sleep(pause)
+        pause = min(pause * 1.5, 0.05)
+    return True

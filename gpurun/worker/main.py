@@ -1,0 +1,36 @@
+"""The worker's command line: `BUNDLE ROOT NAME` runs a job; a fourth word controls it from its host."""
+
+from __future__ import annotations
+
+import os
+import sys
+from pathlib import Path
+from typing import NoReturn
+
+from gpurun.core.errors import GpurunError
+from gpurun.core.records import encode
+from gpurun.worker import host
+
+
+def main(bundle: str, arguments: list[str]) -> NoReturn:
+    root, name, verb = Path(arguments[0]).absolute(), arguments[1], "".join(arguments[2:3])
+    folder = root / "jobs" / name
+    try:
+        if verb == "start":
+            host.start([sys.executable, bundle, str(root), name], folder, sys.stdin.buffer.read())
+        elif verb == "poll":
+            sys.stdout.buffer.write(encode(host.poll(folder)))
+        elif verb == "stop":
+            host.stop(folder)
+        elif verb == "sweep":
+            host.sweep(folder)
+        else:
+            from gpurun.worker.runner import run_job
+
+            run_job(bundle, root, name)
+    except GpurunError as error:
+        sys.stderr.write(f"{error}\n")
+        sys.exit(error.exit_code)
+    sys.stdout.flush()
+    # The client is waiting for this process to go, and the interpreter has nothing left to tidy.
+    os._exit(0)

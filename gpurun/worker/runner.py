@@ -1,0 +1,93 @@
+"""Runs a job's phases in order, and ends with its manifest whatever happens."""
+
+from __future__ import annotations
+
+import os
+import shutil
+import time
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+
+from gpurun.core.errors import GpurunError, Interrupted, UnavailableError
+from gpurun.core.files import Ballast, remove_tree, write_atomic
+from gpurun.core.records import decode, from_json
+from gpurun.worker import host, secrets
+from gpurun.worker.candidates import Catalog
+from gpurun.worker.clock import Clock
+from gpurun.worker.job import JOB_FILE, SCRATCH_VARIABLE, Job, Manifest
+from gpurun.worker.publisher import Publisher
+from gpurun.worker.site import OutOfTime, Site
+from gpurun.worker.supervise import Supervisor
+from gpurun.worker.task import TaskRun
+from gpurun.worker.watchdog import Watchdog
+
+_FINISHED = Manifest("finished", events="", ended=0.0, seconds=0.0, gpu_seconds=0.0)
+
+
+def run_job(bundle: str, root: Path, name: str) -> None:
+    folder = root / "jobs" / name
+    alive = host.claim(folder)
+    if alive is None:
+        return
+    job = from_json(Job, decode((folder / JOB_FILE).read_bytes()))
+    passed = secrets.receive()
+    clock = Clock(job)
+    write_atomic(folder / host.PID_FILE, str(os.getpid()).encode())
+    if shutil.which("bash") is None:
+        raise UnavailableError("this machine has no bash, which gpurun needs to run phases")
+    watchdog = Watchdog(bundle, root, name, alive)
+    watchdog.allow(clock.limit(None).kill)
+    scratch = Path(os.environ.get(SCRATCH_VARIABLE) or root / "scratch") / name
+    scratch.mkdir(parents=True, exist_ok=True)
+    publisher = Publisher(folder, Ballast(scratch / "ballast"))
+    try:
+        supervisor = Supervisor(clock, watchdog, folder / host.PID_FILE)
+        _check_secrets(job, passed)
+        _run_tasks(Site(job, root, scratch, passed, clock, watchdog, supervisor, publisher))
+        end = _FINISHED
+    except Interrupted as error:
+        end = replace(_FINISHED, end="stopped", reason=error.message)
+    except OutOfTime as error:
+        end = replace(_FINISHED, end="bound", reason=error.message, bound=error.bound)
+    except UnavailableError as error:
+        end = replace(_FINISHED, end="unavailable", reason=str(error))
+    except GpurunError as error:
+        end = replace(_FINISHED, end="error", reason=str(error))
+    except OSError as error:
+        end = replace(_FINISHED, end="error", reason=f"{error.strerror}: {error.filename or scratch}")
+    with suppress(OSError):
+        remove_tree(scratch)
+    publisher.manifest(replace(end, ended=time.time(), seconds=clock.seconds, gpu_seconds=clock.gpu_seconds))
+    watchdog.dismiss()
+
+
+def _check_secrets(job: Job, passed: dict[str, str]) -> None:
+    missing = sorted({name for task in job.tasks for name in task.phase.secrets} - passed.keys())
+    if missing:
+        raise GpurunError(f"the secret {', '.join(missing)} did not reach the worker")
+
+
+def _run_tasks(site: Site) -> None:
+    """A phase whose need has failed gets no receipt; the engine records it as skipped."""
+    catalog = Catalog(site.job.catalog)
+    owed = sum(task.phase.timeout or 0.0 for task in site.job.tasks)
+    broken: set[str] = set()
+    refusal = None
+    for task in site.job.tasks:
+        phase = task.phase
+        owed -= phase.timeout or 0.0
+        if not broken.isdisjoint(phase.needs):
+            broken.add(phase.group)
+            continue
+        run = TaskRun(site, task, catalog, owed)
+        receipt = run.run()
+        if site.clock.stopping:
+            raise Interrupted("stopped")
+        if receipt.status == "cancelled":
+            raise OutOfTime(receipt.bound, f"to finish {phase.name}")
+        refusal = refusal or run.refusal
+        if receipt.failure is not None and not phase.allow_failure:
+            broken.add(phase.group)
+    if refusal is not None:
+        raise refusal

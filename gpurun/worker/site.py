@@ -1,0 +1,168 @@
+"""Readies a machine for a job's phases, and lends them its GPUs."""
+
+from __future__ import annotations
+
+import os
+import shutil
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import Any
+
+from gpurun.core.digests import digest_tree
+from gpurun.core.errors import BoundError, Interrupted, UnavailableError
+from gpurun.core.phase import Phase
+from gpurun.core.units import format_size
+from gpurun.worker.clock import Clock
+from gpurun.worker.gpus import choose_pool
+from gpurun.worker.interpreter import Installer, find_interpreter
+from gpurun.worker.job import Job
+from gpurun.worker.locks import Lease, try_lease, try_lock
+from gpurun.worker.log import Log
+from gpurun.worker.machine import base_environment, describe_machine
+from gpurun.worker.processes import MARK_VARIABLE
+from gpurun.worker.publisher import Publisher
+from gpurun.worker.secrets import Masker
+from gpurun.worker.supervise import Command, Supervisor
+from gpurun.worker.watchdog import Watchdog
+from gpurun.worker.world import World
+
+
+class OutOfTime(BoundError):
+    """The job's allowance or deadline leaves no time for what comes next."""
+
+    def __init__(self, bound: str | None, what: str) -> None:
+        super().__init__(f"bounds.{bound} left no time {what}")
+        self.bound = bound
+
+
+class Site:
+    """Building one raises `UnavailableError` if the machine lacks something that the job needs."""
+
+    def __init__(
+        self,
+        job: Job,
+        root: Path,
+        scratch: Path,
+        passed: Mapping[str, str],
+        clock: Clock,
+        watchdog: Watchdog,
+        supervisor: Supervisor,
+        publisher: Publisher,
+    ) -> None:
+        self.job, self.scratch, self.passed = job, scratch, passed
+        self.clock, self.supervisor, self.publisher = clock, supervisor, publisher
+        self._watchdog = watchdog
+        self.sources = digest_tree(job.sources)
+        self.world = World(job, root, scratch)
+        secret = {name for task in job.tasks for name in task.phase.secrets}
+        self.masker = Masker(value for name, value in passed.items() if name in secret)
+        self._pool = choose_pool(job.hardware, job.offer)
+        self.gpu_count = max(job.hardware.gpus, 1) if self._pool else 0
+        self.env = base_environment(job)
+        installer = Installer(self._install, self._wait_for_installer, publisher.notice, self.sources)
+        python = find_interpreter(job.image, self.env, installer if job.offer.on_host else None)
+        self.python = python.executable
+        self.env["PATH"] = os.pathsep.join([*python.path_entries(scratch / "bin"), self.env["PATH"]])
+        self.machine = describe_machine(job, python, self._pool)
+        publisher.machine(self.machine)
+        if self.machine.skipped:
+            publisher.notice(f"on a host, so the image's {', '.join(self.machine.skipped)} did not apply")
+        self._check_requirements()
+
+    def _check_requirements(self) -> None:
+        missing = [name for name in self.job.image.requires if not shutil.which(name, path=self.env["PATH"])]
+        if missing:
+            raise UnavailableError(
+                f"the image requires {', '.join(missing)}, which is not on this machine's PATH",
+                remedy="Install it there, or run in an image that has it.",
+            )
+        wanted = self.job.hardware.disk
+        if wanted and self.job.offer.on_host and (free := shutil.disk_usage(self.scratch).free) < wanted:
+            self.publisher.notice(
+                f"the spec asks for {format_size(wanted)} of disk; {format_size(free)} is free"
+            )
+
+    def scope(self, phase: Phase) -> dict[str, Any]:
+        machine = {
+            "gpu": self._pool[0].name if self._pool else None,
+            "gpus": self.gpu_count,
+            "cpus": self.machine.cpus,
+        }
+        return {**self.world.scope(phase), "machine": machine, "candidate": None}
+
+    def _install(self, argv: Sequence[str]) -> None:
+        self.world.restore_sources()
+        limit = self.clock.limit(None)
+        log = Log(self.scratch / "install.log", self.masker)
+        env = {**os.environ, **self.job.image.env, MARK_VARIABLE: self.job.name}
+        env.pop("PYTHONPATH", None)
+        ending = self.supervisor.run(Command(argv, self.world.work, env, limit), log)
+        log.close()
+        if ending.cause == "stopped":
+            raise Interrupted("stopped while installing packages")
+        if ending.cause == "limit":
+            raise OutOfTime(limit.bound, "to install the packages")
+        if ending.code != 0:
+            said = "\n".join(log.end().strip().splitlines()[-8:])
+            raise UnavailableError(
+                f"cannot install the image's packages ({' '.join(self.job.image.pip)}):\n{said}",
+                remedy="Correct `pip` or `pip_index`; on a machine with no network, install them beforehand.",
+            )
+
+    def _wait_for_installer(self, ready: Callable[[], bool], what: str) -> None:
+        self._wait(lambda: None if ready() else f"waiting for {what}", None)
+
+    def _wait(self, obstacle: Callable[[], str | None], phase: str | None) -> None:
+        """Until `obstacle()` gives None, telling the user each new thing that it gives."""
+        if (reason := obstacle()) is None:
+            return
+        told, pause = None, 0.02
+        with self.clock.waiting():
+            while reason is not None:
+                limit = self.clock.while_waiting()
+                if reason != told:
+                    self._watchdog.allow(limit.kill)
+                    self.publisher.notice(told := reason, phase)
+                if self.clock.stopping:
+                    raise Interrupted(f"stopped while {reason}")
+                if limit.term <= 0:
+                    raise OutOfTime(limit.bound, f"after {reason}")
+                time.sleep(min(pause, limit.term))
+                pause = min(pause * 1.5, 0.25)
+                reason = obstacle()
+        self._watchdog.allow(self.clock.limit(None).kill)
+
+    @contextmanager
+    def turn(self, phase: Phase) -> Iterator[Lease]:
+        """The phase's GPUs, for as long as the block lasts."""
+        with ExitStack() as stack:
+            lease = Lease()
+            if self._pool:
+                lease = self._lease(phase)
+                stack.callback(lease.release)
+            if not self.job.offer.dedicated:
+                # Timings on a CPU mean nothing while the run's other phases compete for it.
+                name = f"{self.job.run_id}.{self.machine.host}.lock"
+                lock = stack.enter_context(open(self.scratch.parent / name, "a+b")).fileno()
+                alone = phase.kind == "benchmark" and not self._pool
+                reason = "waiting until a CPU benchmark of this run can have the machine to itself"
+                self._wait(lambda: None if try_lock(lock, exclusive=alone) else reason, phase.name)
+            yield lease
+
+    def _lease(self, phase: Phase) -> Lease:
+        hardware = self.job.hardware
+        holder = f"run {self.job.run_id}, phase {phase.name} ({os.environ.get('USER', 'pid')} {os.getpid()})"
+        alone = hardware.exclusive and not self.job.offer.dedicated
+        leases: list[Lease] = []
+
+        def obstacle() -> str | None:
+            result = try_lease(self._pool, self.gpu_count, holder, exclusive=hardware.exclusive, alone=alone)
+            if isinstance(result, str):
+                return f"waiting for a GPU: {result}"
+            leases.append(result)
+            return None
+
+        self._wait(obstacle, phase.name)
+        return leases[0]

@@ -1,0 +1,179 @@
+"""One phase of a job: its `when`, the cache, its launch shapes and its retries."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+from gpurun.core.digests import digest_json
+from gpurun.core.errors import ExpressionError, Interrupted
+from gpurun.core.expressions import evaluate
+from gpurun.core.files import DigestMismatch, inside, remove_tree
+from gpurun.core.receipt import CacheUse, Receipt, Startup
+from gpurun.core.records import to_json
+from gpurun.worker import cache
+from gpurun.worker.attempt import Attempt
+from gpurun.worker.candidates import Catalog, Shape
+from gpurun.worker.clock import Limit
+from gpurun.worker.failures import RESOURCE_FAILURES
+from gpurun.worker.invocation import invoke
+from gpurun.worker.job import CacheEntry, Task
+from gpurun.worker.locks import Lease
+from gpurun.worker.log import Log
+from gpurun.worker.mirror import Origin
+from gpurun.worker.site import OutOfTime, Site
+
+#: A further attempt is not started with less time than this, or than its timeout if that is shorter.
+_WORTH_TRYING = 1.0
+
+
+class TaskRun:
+    def __init__(self, site: Site, task: Task, catalog: Catalog, set_aside: float) -> None:
+        """`set_aside` is the time that the job's later phases are owed."""
+        self._site, self._task, self._phase = site, task, task.phase
+        self._catalog, self._set_aside = catalog, set_aside
+        self._number = task.first_attempt
+        self._recorded = site.scope(task.phase)
+        self._cache: CacheUse | None = None
+        #: Set when a bound kept a retry or a further candidate from being tried.
+        self.refusal: OutOfTime | None = None
+
+    def run(self) -> Receipt:
+        """The last attempt's receipt. Every attempt's has been published."""
+        attempt = self._attempt(None)
+        try:
+            if self._phase.when is not None and not evaluate(self._phase.when, attempt.scope):
+                reason = f"only when {self._phase.when}"
+                return self._publish(replace(attempt.receipt, status="skipped", reason=reason))
+            if self._phase.cache and (reused := self._from_cache(attempt)):
+                return self._publish(reused)
+        except ExpressionError as error:
+            return self._publish(attempt.unrendered(error))
+        asked = time.monotonic()
+        with self._site.turn(self._phase) as lease:
+            return self._attempts(lease, time.monotonic() - asked)
+
+    def _attempt(self, shape: Shape | None) -> Attempt:
+        recorded = {**self._recorded, "candidate": shape.signature["parallelism"] if shape else None}
+        return Attempt(self._site, self._phase, self._number, recorded)
+
+    def _publish(self, receipt: Receipt) -> Receipt:
+        receipt = replace(receipt, cache=receipt.cache or self._cache)
+        self._site.publisher.receipt(receipt)
+        self._site.world.record(self._phase, receipt, self._site.publisher.folder / receipt.folder / "out")
+        self._number += 1
+        return receipt
+
+    def _attempts(self, lease: Lease, waited: float) -> Receipt:
+        site, phase = self._site, self._phase
+        shapes = self._shapes()
+        untried, retries = list(shapes), self._task.retries_left
+        told: set[str] = set()
+        limit = site.clock.limit(phase.timeout, len(lease.gpus))
+        if site.clock.stopping:
+            raise Interrupted("stopped")
+        if limit.term <= 0:
+            raise OutOfTime(limit.bound, f"for {phase.name}")
+        while True:
+            untried, reasons = self._catalog.order(untried, shapes) if shapes else ([], [])
+            moved = tuple(reason for reason in reasons if reason not in told)
+            for reason in moved:
+                site.publisher.notice(reason, phase.name)
+            told.update(moved)
+            receipt = replace(self._once(untried[0] if untried else None, moved, lease, limit), waited=waited)
+            self._publish(receipt)
+            waited = 0.0
+            if receipt.startup and receipt.startup.outcome == "fail":
+                untried.pop(0)
+                again = bool(untried)
+            else:
+                again = retries > 0 and phase.retries.covers(receipt.failure) and receipt.bound is None
+                retries -= 1
+            if not again or site.clock.stopping:
+                return receipt
+            limit = site.clock.limit(phase.timeout, len(lease.gpus), self._set_aside)
+            if limit.term < min(_WORTH_TRYING, phase.timeout or _WORTH_TRYING):
+                self.refusal = OutOfTime(limit.bound, f"to try {phase.name} again")
+                return receipt
+
+    def _once(self, shape: Shape | None, moved: tuple[str, ...], lease: Lease, limit: Limit) -> Receipt:
+        if shape is None:
+            return self._attempt(None).run(lease, limit)
+        self._site.publisher.notice(f"trying {shape}", self._phase.name)
+        self._site.world.started_file.unlink(missing_ok=True)
+        receipt = self._attempt(shape).run(lease, limit)
+        startup = Startup(shape.signature, shape.hash, moved=moved)
+        if self._site.world.started_file.exists() or receipt.status == "complete":
+            startup = replace(startup, outcome="pass")
+        elif receipt.failure in RESOURCE_FAILURES:
+            startup = replace(startup, outcome="fail")
+        if startup.outcome is not None:
+            self._catalog.learn(shape, startup.outcome, receipt.failure)
+        return replace(receipt, startup=startup)
+
+    def _shapes(self) -> list[Shape]:
+        site, phase, job = self._site, self._phase, self._site.job
+        if not phase.candidates:
+            return []
+        card = site.machine.gpus[0] if site.machine.gpus else None
+        passed = {name: digest_json(site.passed[name]) for name in phase.pass_env if name in site.passed}
+        parts = {
+            "code": digest_json(to_json([site.sources, phase.run, replace(job.image, constraints=())])),
+            "hardware": {
+                "gpu": card and card.model,
+                "gpus": site.gpu_count,
+                "gpu_memory": card and card.memory,
+                "tpu": job.hardware.tpu,
+                # In whole GiB, since two boots of one machine type differ by a few pages.
+                "memory": job.hardware.memory or (site.machine.memory or 0) >> 30 << 30,
+            },
+            "model": {**job.params, **phase.matrix},
+            "features": {**passed, **phase.env},
+        }
+        return [Shape.of(candidate, {**parts, **phase.signature}) for candidate in phase.candidates]
+
+    def _from_cache(self, attempt: Attempt) -> Receipt | None:
+        site, phase, job = self._site, self._phase, self._site.job
+        parts = {
+            **cache.stated_parts(phase, job.image, job.hardware, job.sources, job.inputs, site.passed),
+            **cache.observed_parts(site.machine, site.world.needs(phase), self._portable(attempt.scope)),
+        }
+        found = cache.look_up(self._task.cache, parts)
+        if isinstance(found, CacheEntry):
+            try:
+                return self._reuse(attempt, found)
+            except (OSError, DigestMismatch):
+                remove_tree(attempt.out.parent)
+                found = f"the outputs kept from run {found.run_id} are damaged"
+        self._cache = CacheUse(parts, reason=found)
+        site.publisher.notice(f"not cached: {found}", phase.name)
+        return None
+
+    def _portable(self, scope: Mapping[str, Any]) -> Any:
+        """What would run, with names in the place of paths, which differ from job to job."""
+        scope = {
+            **scope,
+            "phases": {name: {**need, "out": f"/{name}"} for name, need in scope["phases"].items()},
+            "inputs": {name: path and f"/{name}" for name, path in scope["inputs"].items()},
+        }
+        shapes = [shape.signature["parallelism"] for shape in self._shapes()] or [None]
+        return to_json([invoke(self._phase, {**scope, "candidate": shape}) for shape in shapes])
+
+    def _reuse(self, attempt: Attempt, entry: CacheEntry) -> Receipt:
+        attempt.out.mkdir(parents=True)
+        for file in entry.outputs or ():
+            Origin(file, self._site.world.blob(file.sha256)).copy_to(inside(attempt.out, file.path))
+        log = Log(attempt.out.parent / "log.txt", self._site.masker)
+        log.note(f"reused the result of run {entry.run_id}")
+        receipt = replace(
+            attempt.receipt,
+            exit_code=0,
+            metrics=entry.metrics,
+            outputs=entry.outputs or (),
+            log=log.close(),
+            cache=CacheUse(entry.parts, reused=entry.run_id),
+        )
+        # The expectations are no part of the key, so they are checked anew.
+        return attempt.expect(receipt)

@@ -1,0 +1,126 @@
+"""The four runs that the checks share. Each returns what it saw, and the suite judges that."""
+
+from __future__ import annotations
+
+import signal
+from dataclasses import dataclass
+from typing import Any
+
+from gpurun.backends.conformance import workload
+from gpurun.backends.conformance.client import Client
+from gpurun.backends.conformance.harness import processes
+from gpurun.core.errors import EXIT_FAILED, EXIT_INTERRUPTED
+
+KILLED = -signal.SIGKILL
+
+
+@dataclass(frozen=True)
+class Tour:
+    run: Any
+    jobs: list[str]
+    damaged: bool
+    verified: Any
+
+
+def tour(client: Client) -> Tour:
+    """Two jobs on the backend with one on this machine between them. Every `start` is repeated."""
+    phases = {
+        "make": client.phase("make"),
+        "fail": client.phase("fail", allow_failure=True),
+        "slow": client.phase("tick", allow_failure=True, timeout="1s"),
+        "relay": client.phase("look", "make", here=True, needs=["fail", "slow"]),
+        "use": client.phase("look", "make", "relay"),
+    }
+    by_provider = client.harness.damage_download(workload.payload(client.data))
+    before = len(client.notes("job"))
+    run = client.finish(client.apply(phases, repeat=True, damage=None if by_provider else "payload.bin"))
+    damaged = client.harness.damaged() if by_provider else bool(client.notes("damaged"))
+    return Tour(run, client.notes("job")[before:], damaged, client.run("verify", run["archive"]))
+
+
+@dataclass(frozen=True)
+class Ordeal:
+    run: Any
+    jobs: list[str]
+    #: The first attempt's log: while it ran, and once the second client had followed it for a while.
+    live: list[list[str]]
+    followed: list[list[str]]
+    jobs_when_followed: int
+    restored: list[list[str]]
+    leaks: list[str]
+    running_after_cancel: list[str]
+
+
+def ordeal(client: Client) -> Ordeal:
+    """A phase that never ends loses its client, then its machine, and is cancelled in the end."""
+    before = len(client.notes("job"))
+    first = client.apply(
+        {"done": client.phase("look"), "train": client.phase("train", needs=["done"], retries=1)}
+    )
+    live = client.wait_for("a live log", lambda: client.log("train", 1)[1:], first)
+    leaks = client.leaks()
+    first.kill()
+
+    known = len(client.log("train", 1))
+    second = client.start("resume", "latest", "--json", "--yes")
+    client.wait_for("the log to grow again", lambda: len(client.log("train", 1)) > known, second)
+    followed, jobs = client.log("train", 1)[1:], client.notes("job")[before:]
+
+    client.harness.lose_machine(jobs[0])
+    restored = client.wait_for("a second attempt", lambda: client.log("train", 2)[1:], second)
+
+    client.run("cancel", "latest")
+    every = client.notes("job")[before:]
+    running = [job for job in every if client.harness.is_running(job)]
+    running += [f"process {pid}" for pid in processes(client.token)]
+    run = client.finish(second, EXIT_INTERRUPTED, EXIT_FAILED)
+    return Ordeal(run, every, live, followed, len(jobs), restored, leaks, running)
+
+
+@dataclass(frozen=True)
+class Abandoned:
+    run: Any
+    deadline: float
+    log: list[list[str]]
+    phases_left: list[int]
+
+
+def abandoned(client: Client) -> Abandoned:
+    """The client dies as soon as it has started a job whose phase would run past the deadline."""
+    seconds = client.harness.deadline
+    while True:
+        client.finish(client.apply({"endless": client.phase("tick")}, deadline=seconds, die=True), KILLED)
+        job = client.notes("job")[-1]
+        client.ask(job, until="ended")
+        client.wait_for("the machine to go", lambda job=job: not client.harness.is_running(job))  # type: ignore[misc]
+        left = processes(client.token)
+        run = client.run("cancel", "latest")
+        # On a busy machine the deadline may come before the phase has begun, which shows nothing.
+        if (log := client.log("endless", 1)[1:]) or seconds > client.harness.patience / 4:
+            return Abandoned(run, client.notes("deadline")[-1], log, left)
+        seconds *= 2
+
+
+@dataclass(frozen=True)
+class Sweep:
+    #: The places that held this client's input before `gc` and after it, and the neighbour's after it.
+    before: list[str]
+    after: list[str]
+    neighbours_after: list[str]
+    answer: Any
+    neighbours_run: Any
+
+
+def sweep(client: Client, neighbour: Client) -> Sweep:
+    """One user collects garbage while another's finished job waits for its client."""
+    neighbour.finish(neighbour.apply({"look": neighbour.phase("look")}, die=True), KILLED)
+    neighbour.ask(neighbour.notes("job")[-1], until="ended")
+
+    def holders(user: Client) -> list[str]:
+        return [name for name, data in user.stored() if user.data in data]
+
+    before = holders(client)
+    client.run("gc")
+    after, neighbours = holders(client), holders(neighbour)
+    run = neighbour.run("resume", "latest", "--yes")
+    return Sweep(before, after, neighbours, client.ask(*client.notes("job")), run)

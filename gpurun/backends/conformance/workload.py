@@ -1,0 +1,99 @@
+"""What the suite's phases do. It is copied into their project and runs on the backend's machine.
+
+Each reports what it found in its metrics, and the suite judges.
+"""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import os
+import subprocess
+import sys
+import time
+from pathlib import Path
+from typing import Any
+
+AWKWARD = (
+    "two words.txt",
+    "-rf",
+    'it\'s "$(quoted)" `too`',
+    "*?[a]{b}",
+    "50%25+#&=;",
+    "Ünï/深 い/.x",
+    "a\\b",
+    "empty",
+)
+TOOL = "#!/bin/sh\necho works\n"
+SECRET = "CONFORMANCE_TOKEN"
+
+
+def write_samples(folder: Path) -> None:
+    for name in AWKWARD:
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_bytes(b"" if name == "empty" else name.encode())
+    (folder / "tool").write_text(TOOL)
+    (folder / "tool").chmod(0o755)
+
+
+def describe(folder: Path) -> dict[str, Any]:
+    files = {path.relative_to(folder).as_posix(): path for path in folder.rglob("*") if path.is_file()}
+    return {
+        "digests": {name: digest(path.read_bytes()) for name, path in files.items()},
+        "executable": sorted(name for name, path in files.items() if path.stat().st_mode & 0o100),
+    }
+
+
+def digest(data: bytes) -> str:
+    return hashlib.sha256(data).hexdigest()
+
+
+def payload(data: bytes) -> bytes:
+    """An output that follows from the input, and shares no bytes with it."""
+    return hashlib.shake_256(data).digest(200_000)
+
+
+def tick(label: str) -> None:
+    """Until something ends it, or for longer than any test waits."""
+    for _ in range(6000):
+        sys.stdout.write(f"{label} {time.time():.3f}\n")
+        sys.stdout.flush()
+        time.sleep(0.1)
+
+
+def main(verb: str, token: str, *paths: str) -> None:
+    out, checkpoint = Path(os.environ["GPURUN_OUT"]), Path(os.environ["GPURUN_CHECKPOINT"])
+    metrics: dict[str, Any] = {}
+    if SECRET in os.environ:
+        sys.stdout.write(f"the secret is {os.environ[SECRET]}\n")
+        metrics["secret"] = digest(os.environ[SECRET].encode())
+    if verb == "make":
+        write_samples(out / "samples")
+        (out / "payload.bin").write_bytes(payload(Path(paths[0]).read_bytes()))
+        metrics["sources"] = describe(Path("samples"))
+        metrics["tool"] = subprocess.run(["samples/tool"], capture_output=True, text=True, check=True).stdout
+        # The folder outlives the machine, so a second worker for this job would leave its mark too.
+        (checkpoint / os.urandom(8).hex()).touch()
+        metrics["marks"] = len(os.listdir(checkpoint))
+    elif verb == "look":
+        write_samples(out / "samples")
+        metrics["input"] = digest(Path(paths[0]).read_bytes())
+        metrics["needs"] = [describe(Path(path)) for path in paths[1:]]
+    elif verb == "fail":
+        (out / "partial.txt").write_text(token)
+        sys.stderr.write("about to fail\n")
+        sys.exit(3)
+    elif verb == "tick":
+        tick("tick")
+    elif verb == "train":
+        state = checkpoint / "state"
+        if not state.exists():
+            state.write_text(os.urandom(8).hex())
+            tick(f"saved {state.read_text()}")
+        (out / "restored.txt").write_text(state.read_text())
+        tick(f"restored {state.read_text()}")
+    (out / "metrics.json").write_text(json.dumps(metrics))
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

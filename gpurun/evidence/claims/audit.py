@@ -1,0 +1,72 @@
+"""What the checks of one archive share, and what they have found so far."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any
+
+from gpurun import __version__
+from gpurun.core.digests import FileEntry
+from gpurun.core.errors import GpurunError
+from gpurun.evidence.bag import Fault
+from gpurun.evidence.packing import Packing
+from gpurun.evidence.run import Run
+
+#: Statistics are stored with six digits, and another system's logarithm may tip the last.
+_CLOSE = 2e-5
+
+
+@dataclass
+class Audit:
+    #: Its folder holds the records, the raw samples and the ends of the logs, and nothing else.
+    run: Run
+    packing: Packing
+    #: The payload as it was found, by stored path.
+    files: Mapping[str, FileEntry]
+    faults: list[Fault] = field(default_factory=list)
+    proved: list[str] = field(default_factory=list)
+    unproved: list[str] = field(default_factory=list)
+
+    @property
+    def same_release(self) -> bool:
+        """Only then are gpurun's own sentences compared too: another release may word them otherwise."""
+        return self.run.header.gpurun == __version__
+
+    def fault(self, path: str, message: str) -> None:
+        self.faults.append(Fault(f"data/{path}", message))
+
+    @contextmanager
+    def reading(self, path: str) -> Iterator[None]:
+        """A record of the right shape can still hold values that no run would have written."""
+        try:
+            yield
+        except GpurunError as error:
+            self.fault(path, error.message.replace(f"{self.run.dir}/", ""))
+        except (
+            ValueError, LookupError, TypeError, AttributeError, ArithmeticError, OSError, RecursionError
+        ) as error:  # fmt: skip
+            self.fault(path, f"makes no sense ({type(error).__name__}: {str(error)[:200]})")
+
+
+def differences(stated: Any, due: Any, path: str = "", skip: tuple[str, ...] = ()) -> Iterator[str]:
+    """Where two JSON values differ, in words. Values under the keys in `skip` are not compared."""
+    if isinstance(stated, dict) and isinstance(due, dict):
+        for key in {**due, **stated}:
+            place = f"{path}.{key}".lstrip(".")
+            if key not in stated or key not in due:
+                yield f"{place} {'is missing' if key in due else 'should not be there'}"
+            elif key not in skip or isinstance(due[key], dict):
+                yield from differences(stated[key], due[key], place, skip)
+    elif isinstance(stated, list) and isinstance(due, list):
+        if len(stated) != len(due):
+            yield f"{path} has {len(stated)} entries, and should have {len(due)}"
+        for index, (left, right) in enumerate(zip(stated, due, strict=False)):
+            yield from differences(left, right, f"{path}[{index}]", skip)
+    elif isinstance(stated, float) and isinstance(due, float):
+        if not math.isclose(stated, due, rel_tol=_CLOSE):
+            yield f"{path} is {stated}, and should be {due}"
+    elif stated != due or isinstance(stated, bool) != isinstance(due, bool):
+        yield f"{path} is {stated!r:.100}, and should be {due!r:.100}"

@@ -1,0 +1,202 @@
+"""The part of a report that says when, where, from what and at what cost a run was made."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable, Iterator
+
+from gpurun.core.receipt import Machine
+from gpurun.core.units import format_duration, format_money, format_size
+from gpurun.evidence.packing import Packing, receipts
+from gpurun.evidence.run import Run
+from gpurun.report.document import (
+    Bar,
+    Block,
+    Chart,
+    Charts,
+    Facts,
+    Grid,
+    Section,
+    Tone,
+    Words,
+    capped,
+    count,
+    value_text,
+)
+
+STATUS_TONES: dict[str, Tone] = {
+    "complete": "good",
+    "failed": "bad",
+    "timeout": "bad",
+    "stopped": "warn",
+    "cancelled": "warn",
+    "running": "",
+    "pending": "quiet",
+    "skipped": "quiet",
+}
+_REASONS = {
+    "withheld": "it holds a secret",
+    "remote": "it is still with the backend",
+    "excluded": "evidence.exclude",
+    "limit": "evidence.limit",
+}
+_TIME_STEPS = (
+    0.01,
+    0.02,
+    0.05,
+    0.1,
+    0.2,
+    0.5,
+    1,
+    2,
+    5,
+    10,
+    20,
+    30,
+    60,
+    120,
+    300,
+    600,
+    1200,
+    1800,
+    3600,
+    7200,
+)
+
+
+def moment(seconds: float) -> str:
+    return time.strftime("%Y-%m-%d %H:%M UTC", time.gmtime(seconds))
+
+
+def circumstances(run: Run, packing: Packing) -> Iterator[Section]:
+    yield Section("Timeline", _timeline(run))
+    yield Section("Spend and bounds", _spend(run))
+    # Jobs on one host and image report the same facts.
+    machines = list({repr(machine): machine for machine in run.machines.values()}.values())[:20]
+    yield Section("Machines" if len(machines) > 1 else "Machine", [*map(_machine, machines), *_usage(run)])
+    yield Section("Lineage", [Facts(list(_lineage(run)))])
+    omitted = [
+        (item.path, format_size(item.size), _REASONS[item.reason], item.sha256) for item in packing.omitted
+    ]
+    yield Section(
+        "Left out of the archive", capped(Grid(("File", "Size", "Why", "SHA-256"), omitted, (1,)), 200)
+    )
+    ignored = [
+        (receipt.phase, path, reason) for receipt in receipts(run) for path, reason in receipt.ignored.items()
+    ]
+    yield Section("Not collected", capped(Grid(("Phase", "Output", "Why"), ignored), 200))
+    outputs = [
+        (name, file.path, format_size(file.size), file.sha256[:16])
+        for name, state in run.phases.items()
+        if state.receipt
+        for file in state.receipt.outputs
+    ]
+    yield Section("Outputs", capped(Grid(("Phase", "File", "Size", "SHA-256"), outputs, (2,)), 200), True)
+    sources = [(file.path, format_size(file.size), file.sha256[:16]) for file in run.plan.sources.files]
+    yield Section("Sources", capped(Grid(("File", "Size", "SHA-256"), sources, (1,)), 200), True)
+    packages = sorted({package for machine in machines for package in machine.packages.items()})
+    listing = ", ".join(f"{name} {version}" for name, version in packages)
+    yield Section("Installed packages", [Words(listing)] if packages else [], True)
+
+
+def _timeline(run: Run) -> list[Block]:
+    ran = [receipt for receipt in receipts(run) if receipt.status != "skipped"]
+    if not ran:
+        return []
+    origin = min(run.header.created, *(receipt.started for receipt in ran))
+    span = max(max(run.ended or 0, *(r.started + r.seconds for r in ran)) - origin, 0.01)
+    by_cell = len(run.phases) <= 40
+    rows: dict[str, list[Bar]] = {}
+    for receipt in ran[:1000]:
+        start = (receipt.started - origin) / span
+        bars = rows.setdefault(receipt.phase if by_cell else run.plan.phases[receipt.phase].group, [])
+        bars.append(Bar(start, start + receipt.seconds / span, STATUS_TONES[receipt.status]))
+    step = next((step for step in _TIME_STEPS if span / step <= 4), span // 14400 * 3600 + 3600)
+    ticks = [(index * step / span, format_duration(index * step)) for index in range(int(span / step) + 1)]
+    return [
+        Charts([Chart("Each attempt, from the run's start", list(rows.items())[:100], ticks, serial=True)])
+    ]
+
+
+def _spend(run: Run) -> list[Block]:
+    bounds, worst = run.plan.bounds, run.plan.worst
+    lines: list[tuple[str, float, float | None, float | None, Callable[[float], str]]] = [
+        ("Cost", run.ledger.cost, worst.cost, bounds.cost, format_money),
+        ("GPU time", run.ledger.gpu_seconds, worst.gpu_time, bounds.gpu_time, format_duration),
+    ]
+    if run.ended:
+        lines.append(
+            ("Wall time", run.ended - run.header.created, worst.wall_time, bounds.wall_time, format_duration)
+        )
+    if bounds.total.cost is not None or run.total.cost != run.ledger.cost:
+        lines.append(("Cost, linked runs", run.total.cost, None, bounds.total.cost, format_money))
+    if bounds.total.gpu_time is not None or run.total.gpu_seconds != run.ledger.gpu_seconds:
+        lines.append(
+            ("GPU time, linked runs", run.total.gpu_seconds, None, bounds.total.gpu_time, format_duration)
+        )
+    rows: list[list[str | Words]] = []
+    for name, raw, planned, bound, text in lines:
+        used = round(raw, 9)
+        share = Words(f"{used / bound:.0%}", "warn" if used > bound else "") if bound else Words("")
+        ahead = "" if planned is None else "open" if worst.open_ended else text(planned)
+        rows.append([name, text(used), ahead, "none" if bound is None else text(bound), share])
+    blocks: list[Block] = [Grid(("What", "Used", "Worst case", "Bound", "Share"), rows, (1, 2, 3, 4))]
+    if run.plan.paid:
+        blocks.append(
+            Words("Cost is time at the plan's prices. Storage and egress are not counted.", "quiet")
+        )
+    return blocks
+
+
+def _machine(machine: Machine) -> Facts:
+    memory = f", {format_size(machine.memory)}" if machine.memory else ""
+    rows = [("Host", f"{machine.host} ({machine.system}, {machine.architecture})")]
+    for gpu in machine.gpus:
+        size = f", {format_size(gpu.memory)}" if gpu.memory else ""
+        rows.append(("GPU", f"{gpu.model}{size}, driver {gpu.driver}, {gpu.uuid}"))
+    rows.append(("CPU", f"{machine.cpu_model}, {count(machine.cpus, 'vCPU')}{memory}"))
+    rows.append(("Python", f"{machine.python} ({machine.environment})"))
+    if required := [
+        f"{name} {machine.packages[name]}" for name in machine.required if name in machine.packages
+    ]:
+        rows.append(("Packages", ", ".join(required)))
+    if machine.skipped:
+        rows.append(("Not applied", f"the image's {', '.join(machine.skipped)}: this ran on the host"))
+    return Facts(rows)
+
+
+def _usage(run: Run) -> list[Block]:
+    rows = [
+        (
+            name,
+            format_size(usage.peak_host_bytes) if usage.peak_host_bytes else "",
+            format_size(usage.peak_device_bytes) if usage.peak_device_bytes else "",
+            "–".join(map(str, dict.fromkeys(usage.sm_clock_mhz))) + " MHz" if usage.sm_clock_mhz else "",
+            f"{usage.power_limit_watts:g} W" if usage.power_limit_watts else "",
+        )
+        for name, state in run.phases.items()
+        if state.receipt and state.receipt.gpus and (usage := state.receipt.usage)
+    ]
+    header = ("Phase", "Peak host memory", "Peak GPU memory", "SM clock", "Power limit")
+    return capped(Grid(header, rows, (1, 2, 3, 4)), 40)
+
+
+def _lineage(run: Run) -> Iterator[tuple[str, str]]:
+    header, plan = run.header, run.plan
+    yield "Run", f"{header.run_id}, by gpurun {header.gpurun}"
+    if header.note:
+        yield "Note", header.note
+    if header.previous:
+        same = header.previous.sources == plan.sources.digest
+        yield "Follows", f"{header.previous.run_id}, with {'the same' if same else 'other'} sources"
+    if header.git and header.git.commit:
+        yield "Commit", f"{header.git.commit} ({'clean' if header.git.clean else 'with uncommitted changes'})"
+    yield "Plan", plan.digest
+    yield "Sources", f"{count(len(plan.sources.files), 'file')}, {plan.sources.digest}"
+    for name, data in plan.inputs.items():
+        yield (
+            f"Input {name}",
+            f"{count(len(data.tree.files), 'file')}, {data.tree.digest}" if data else "absent",
+        )
+    for name, value in plan.params.items():
+        yield f"params.{name}", value_text(value, 400)

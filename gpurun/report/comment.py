@@ -1,0 +1,69 @@
+"""A run's report as Markdown, for a pull request."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+from gpurun.evidence.run import Run
+from gpurun.report.document import Block, Facts, Grid, Log, Section, Words, words
+from gpurun.report.markdown import escape, fenced
+from gpurun.report.summary import summarise
+
+#: GitHub refuses a comment of more than 65,536 characters.
+_ROOM = 60_000
+_REFERENCE = ("Phases", "Spend and bounds", "Machine", "Machines", "Lineage")
+
+
+def render_comment(run: Run) -> str:
+    document = summarise(run)
+    parts = [
+        f"## {escape(document.title)}",
+        f"**{escape(document.status.text)}**",
+        "\n".join(f"- {_cell(finding)}" for finding in document.findings),
+    ]
+    room, dropped = _ROOM - sum(map(len, parts)), []
+    for section in document.sections:
+        text = _section(section)
+        if len(text) > room:
+            dropped.append(section.title)
+        else:
+            parts.append(text)
+            room -= len(text) + 2
+    if dropped:
+        parts.append(f"Too long for a comment, but in the HTML report: {escape(', '.join(dropped)[:1000])}.")
+    parts.append(f"<sub>{escape(document.subtitle[-1000:])}</sub>")
+    return "\n\n".join(filter(None, parts)) + "\n"
+
+
+def _section(section: Section) -> str:
+    body = "\n\n".join(filter(None, map(_block, section.blocks)))
+    if not body:
+        return ""
+    if section.folded or section.title in _REFERENCE:
+        # The blank lines let Markdown, and with it the escapes, apply inside the tags.
+        return f"<details><summary>\n\n{escape(section.title)}\n\n</summary>\n\n{body}\n\n</details>"
+    return f"### {escape(section.title)}\n\n{body}"
+
+
+def _cell(cell: str | Words) -> str:
+    text, tone = words(cell)
+    return f"**{escape(text)}**" if tone == "bad" and text.strip() else escape(text)
+
+
+def _row(cells: Iterable[str]) -> str:
+    return f"| {' | '.join(cells)} |"
+
+
+def _block(block: Block) -> str:
+    if isinstance(block, Words):
+        return _cell(block)
+    if isinstance(block, Log):
+        return fenced(block.text)
+    if isinstance(block, Facts):
+        return "\n".join(f"- {escape(name)}: {escape(text)}" for name, text in block.rows)
+    if isinstance(block, Grid):
+        rule = _row("--:" if index in block.numeric else "---" for index in range(len(block.header)))
+        return "\n".join(
+            [_row(map(escape, block.header)), rule, *(_row(map(_cell, row)) for row in block.rows)]
+        )
+    return ""

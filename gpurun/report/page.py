@@ -1,0 +1,144 @@
+"""A run's report as one HTML page that loads nothing and runs nothing.
+
+`verify` draws the page again and compares bytes, so they may depend on the run's records alone: no
+library, clock, locale or path has a part in them. That is why charts are plain SVG, written here.
+"""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator
+from pathlib import Path
+
+from gpurun.core.text import printable
+from gpurun.evidence.run import Run
+from gpurun.report.document import Bar, Block, Chart, Charts, Facts, Grid, Log, Words, words
+from gpurun.report.summary import summarise
+
+#: Archives outlive releases. A change to the page's bytes is a new edition, and the earlier ones
+#: must still be drawn as they were; the stored sample archives fail their test otherwise.
+EDITIONS = (1,)
+
+_LANE, _COLOURS = 13, 6
+_POLICY = "default-src 'none'; style-src 'unsafe-inline'"
+_FOOTER = (
+    "Run <code>gpurun verify</code> on this run's archive to recompute these figures from the raw samples "
+    "and to compare this page with them."
+)
+
+
+def edition_of(page: bytes) -> int | None:
+    match = re.search(rb'<meta name="gpurun-edition" content="(\d{1,6})">', page[:512])
+    return int(match[1]) if match else None
+
+
+def _text(text: str) -> str:
+    return printable(text).replace("&", "&amp;").replace("<", "&lt;").replace(">", "&gt;")
+
+
+def _tag(name: str, text: str, *classes: str) -> str:
+    named = " ".join(filter(None, classes))
+    return f'<{name} class="{named}">{_text(text)}</{name}>' if named else f"<{name}>{_text(text)}</{name}>"
+
+
+def render_page(run: Run, edition: int = EDITIONS[-1]) -> bytes:
+    document = summarise(run)
+    lines = [
+        '<!doctype html>\n<html lang="en"><head><meta charset="utf-8">',
+        f'<meta name="gpurun-edition" content="{edition}">',
+        f'<meta http-equiv="Content-Security-Policy" content="{_POLICY}">',
+        '<meta name="viewport" content="width=device-width,initial-scale=1">',
+        _tag("title", f"{document.title}: {run.status}"),
+        f"<style>\n{Path(__file__).with_name('page.css').read_text('utf-8')}</style></head><body>",
+        f"<header>{_tag('h1', document.title)}{_tag('p', document.subtitle)}",
+        f'<div class="verdict {document.status.tone}">{_tag("strong", document.status.text)}<ul>',
+        *(_tag("li", *finding) for finding in document.findings),
+        "</ul></div></header><main>",
+    ]
+    for section in document.sections:
+        frame, heading = ("details", "summary") if section.folded else ("section", "h2")
+        lines.append(f"<{frame}>{_tag(heading, section.title)}")
+        lines += [line for block in section.blocks for line in _block(block)]
+        lines.append(f"</{frame}>")
+    lines.append(f"</main><footer>{_FOOTER}</footer></body></html>\n")
+    return "\n".join(lines).encode()
+
+
+def _block(block: Block) -> Iterator[str]:
+    if isinstance(block, Words):
+        yield _tag("p", *block)
+    elif isinstance(block, Log):
+        yield _tag("pre", block.text)
+    elif isinstance(block, Facts):
+        yield from ("<dl>", *(_tag("dt", name) + _tag("dd", text) for name, text in block.rows), "</dl>")
+    elif isinstance(block, Charts):
+        yield from (
+            '<div class="charts">',
+            *(line for chart in block.charts for line in _chart(chart)),
+            "</div>",
+        )
+    else:
+        yield from _grid(block)
+
+
+def _grid(grid: Grid) -> Iterator[str]:
+    sides = ["n" if index in grid.numeric else "" for index in range(len(grid.header))]
+    header = "".join(_tag("th", title, side) for title, side in zip(grid.header, sides, strict=True))
+    yield f'<div class="scroll"><table><thead><tr>{header}</tr></thead><tbody>'
+    for row in grid.rows:
+        cells = (
+            _tag("td", text, tone, side, "long" if len(text) > 44 else "")
+            for (text, tone), side in zip(map(words, row), sides, strict=True)
+        )
+        yield f"{'<tr>' if row[0] else '<tr class=more>'}{''.join(cells)}</tr>"
+    yield "</tbody></table></div>"
+
+
+def _x(position: float) -> str:
+    # The nudge keeps round positions off the ties where two systems' logarithms could part.
+    return f"{min(max(position, 0.0), 1.0) * 100 + 1e-7:.2f}%"
+
+
+def _colour(colour: int | str) -> str:
+    if isinstance(colour, str):
+        return colour or "s0"
+    return "base" if colour < 0 else f"s{colour % _COLOURS}"
+
+
+def _rule(position: float, name: str = "") -> str:
+    return f'<line{name and f" class={name}"} x1="{_x(position)}" x2="{_x(position)}" y2="100%"/>'
+
+
+def _bar(bar: Bar, top: int, labelled: bool) -> str:
+    left, right = sorted(min(max(position, 0.0), 1.0) for position in (bar.start, bar.end))
+    size = f'width="{_x(max(right - left, 0.003))}" height="{_LANE - 3}"'
+    shape = f'<rect class="{_colour(bar.colour)}" x="{_x(left)}" y="{top + 1}" {size}/>'
+    if bar.interval:
+        low, high = bar.interval
+        middle = top + _LANE // 2
+        shape += f'<line class="interval" x1="{_x(low)}" x2="{_x(high)}" y1="{middle}" y2="{middle}"/>'
+        right = max(right, high)
+    if labelled:
+        shape += f'<text x="{_x(right)}" dx="5" y="{top + _LANE - 3}">{_text(bar.text)}</text>'
+    return shape
+
+
+def _chart(chart: Chart) -> Iterator[str]:
+    legend = "".join(
+        f'<span><i class="{_colour(key)}"></i>{_text(name)}</span>' for key, name in chart.legend
+    )
+    yield f"<figure>{_tag('figcaption', chart.title)}"
+    yield f'<div class="legend">{legend}</div><div class="plot">' if legend else '<div class="plot">'
+    rules = "".join(_rule(position) for position, _ in chart.ticks if position != chart.mark)
+    rules += "" if chart.mark is None else _rule(chart.mark, "mark")
+    for label, bars in chart.rows:
+        shapes = "".join(
+            _bar(bar, 4 + (0 if chart.serial else lane * _LANE), bool(bar.text))
+            for lane, bar in enumerate(bars)
+        )
+        height = 8 + _LANE * (1 if chart.serial else len(bars))
+        yield f'{_tag("span", label)}<div style="min-height:{height}px"><svg>{rules}{shapes}</svg></div>'
+    ticks = "".join(
+        f'<text class="tick" x="{_x(at)}" y="14">{_text(text)}</text>' for at, text in chart.ticks
+    )
+    yield f'<span></span><div style="min-height:18px"><svg>{ticks}</svg></div></div></figure>'

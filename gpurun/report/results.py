@@ -1,0 +1,234 @@
+"""Oracles' and benchmarks' results, as findings, tables and charts."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+from gpurun.core.receipt import Receipt
+from gpurun.evidence.run import Run
+from gpurun.report.charts import limit_chart, speedup_chart, times
+from gpurun.report.document import (
+    Block,
+    Charts,
+    Grid,
+    Log,
+    Section,
+    Tone,
+    Words,
+    capped,
+    case_text,
+    count,
+    value_text,
+)
+
+Row = Mapping[str, Any]
+
+_VERDICT_TONES: dict[str, Tone] = {"faster": "good", "slower": "bad", "inconclusive": "warn"}
+_FLAGS = {"beyond_limit": "beyond the limit", "synchronises": "host time", "same_kernels": "same kernels"}
+_FAULTS = {"zeros": "all zeros", "constant": "a constant", "input": "the input unchanged"}
+_UNCHECKED = "Unchecked: the phase reported these samples itself, and no oracle has seen its outputs."
+
+
+def measurements(run: Run, *, brief: bool) -> tuple[list[Words], list[Section]]:
+    """What the verdict should say, and the sections that bear it out."""
+    timed: list[tuple[list[Words], Section]] = []
+    checked: list[tuple[list[Words], Section]] = []
+    for name, state in run.phases.items():
+        receipt, kind = state.receipt, run.plan.phases[name].kind
+        if receipt is None or not receipt.metrics:
+            continue
+        try:
+            if kind == "oracle":
+                checked.append(_oracle(receipt, brief))
+            elif kind == "benchmark":
+                timed.append(_benchmark(receipt, brief))
+            elif kind == "run" and "cases" in receipt.metrics:
+                timed += _unchecked(receipt, brief)
+        except (LookupError, TypeError, ValueError, AttributeError):
+            # Masking a short secret can turn any number into text.
+            note = Words("These metrics cannot be shown; the phase's receipt holds them.", "warn")
+            checked.append(([], Section(name, [note])))
+    most = 6 if brief else 50
+    findings = [finding for found, _ in timed + checked for finding in found]
+    if len(findings) > 12:
+        findings[10:] = [Words(f"… and {len(findings) - 10} more results.", "quiet")]
+    order = (checked, timed) if brief else (timed, checked)
+    sections = [section for part in order for _, section in part[:most]]
+    if rest := len(timed) + len(checked) - len(sections):
+        sections.append(
+            Section("More results", [Words(f"The receipts of {count(rest, 'more phase')} hold them.")])
+        )
+    return findings, sections
+
+
+def _warnings(metrics: Row) -> list[Block]:
+    skipped = [Words(f"{name} runs only when {when}.", "quiet") for name, when in metrics["skipped"].items()]
+    return [*(Words(f"Warning: {text}.", "warn") for text in metrics["warnings"][:20]), *skipped]
+
+
+def _oracle(receipt: Receipt, brief: bool) -> tuple[list[Words], Section]:
+    metrics, name = receipt.metrics, receipt.phase
+    rows: list[list[str | Words]] = []
+    for variant, result in metrics["variants"].items():
+        error = result["error"]
+        detail = count(result["cases"], "case")
+        detail += "" if error is None else f"; largest error {error:.0%} of the tolerance"
+        verdict = Words("passed", "good") if result["passed"] else Words("failed", "bad")
+        rows.append(
+            [variant, "pass", verdict, detail if result["passed"] else value_text(result["reason"], 400)]
+        )
+    for variant, result in metrics["must_fail"].items():
+        verdict = Words("rejected", "good") if result["rejected"] else Words("not rejected", "bad")
+        where = f"on {case_text(result['case'])}" if result["rejected"] else ""
+        detail = where if brief and where else ": ".join(filter(None, [where, result["reason"]]))
+        rows.append([variant, "fail", verdict, value_text(detail, 240)])
+    for fate, tone in (("accepted", "bad"), ("rejected", "good")):
+        if faults := [_FAULTS.get(key, key) for key, found in metrics["faults"].items() if found == fate]:
+            rows.append(
+                [
+                    "built-in faults",
+                    "fail",
+                    Words(fate, "bad" if tone == "bad" else "good"),
+                    ", ".join(faults),
+                ]
+            )
+    blocks: list[Block] = [Words(metrics["measured"], "quiet")]
+    blocks += capped(Grid(("Variant", "Must", "Result", "Detail"), rows), 40 if brief else 400)
+    repeats = [result["repeat"] for result in metrics["variants"].values() if result.get("repeat")]
+    if repeats and not brief:
+        blocks += [Words("To repeat the first failure:"), Log(repeats[0])]
+    findings = []
+    if metrics["passed"]:
+        controls = len(metrics["must_fail"]) + sum(fate == "rejected" for fate in metrics["faults"].values())
+        passed = f"{count(len(metrics['variants']), 'variant')} on {count(metrics['case_count'], 'case')}"
+        findings.append(
+            Words(f"The oracle {name} passed {passed}, and rejected {count(controls, 'wrong one')}.")
+        )
+    return findings, Section(f"Oracle: {name}", blocks + _warnings(metrics))
+
+
+def _benchmark(receipt: Receipt, brief: bool) -> tuple[list[Words], Section]:
+    metrics = receipt.metrics
+    rows = [{**row, "baseline": metrics["baseline"]} for row in metrics["cases"]]
+    device = metrics["device"] or {"kind": "", "name": "no device"}
+    on_cpu = device["kind"] == "cpu"
+    place = f"{receipt.phase}, {'CPU figures' if on_cpu else device['name']}"
+    blocks = [Words(metrics["measured"], "warn" if on_cpu else "quiet"), *_timings(rows, brief)]
+    method = (
+        f"Speed-ups are paired against {metrics['baseline']}, over {metrics['processes']} "
+        f"process{'es' * (metrics['processes'] != 1)}; within {metrics['margin'] * 100:g}% is equivalent."
+    )
+    if controls := Counter(row["control"]["verdict"] for row in rows if row["control"]):
+        tally = ", ".join(f"{verdict} on {count(n, 'case')}" for verdict, n in controls.most_common())
+        method += f" Against itself it was {tally}."
+    if not brief and any(row["limit"] for row in rows):
+        method += " The limit is the best plain copy of a case's bytes, timed in the same run."
+        method += " Where FLOPs bind, it is a large matrix product." * any(row["flops"] for row in rows)
+    blocks += [Words(method, "quiet"), *_warnings(metrics)]
+    return list(_findings(rows, place)), Section(f"Benchmark: {receipt.phase}", blocks)
+
+
+def _unchecked(receipt: Receipt, brief: bool) -> Iterator[tuple[list[Words], Section]]:
+    from gpurun.core.timings import summarise_unchecked
+
+    if rows := summarise_unchecked(receipt.metrics):
+        section = Section(f"Timings: {receipt.phase}", [Words(_UNCHECKED, "warn"), *_timings(rows, brief)])
+        yield list(_findings(rows, f"{receipt.phase}, unchecked")), section
+
+
+def _findings(rows: Sequence[Row], place: str) -> Iterator[Words]:
+    against: dict[tuple[str, str], list[Row]] = {}
+    for row in rows:
+        for name, result in row["results"].items():
+            if name != row["baseline"] and result["speedup"] is not None:
+                against.setdefault((name, row["baseline"]), []).append(result)
+    for (name, baseline), results in against.items():
+        speedups = sorted(result["speedup"] for result in results)
+        reach = " to ".join(dict.fromkeys([times(speedups[0]), times(speedups[-1])]))
+        verdicts = Counter(result["verdict"] for result in results).most_common()
+        tally = ", ".join(f"{verdict} on {number}" for verdict, number in verdicts)
+        tally = f"{tally} of {count(len(rows), 'case')}" if len(rows) > 1 else verdicts[0][0]
+        impossible = any("beyond_limit" in result["flags"] for result in results)
+        caveat = " Some of its times are beyond what the hardware allows." if impossible else ""
+        yield Words(
+            f"{name} runs at {reach} the speed of {baseline}: {tally} ({place}).{caveat}",
+            "warn" if caveat else "",
+        )
+
+
+def _duration(us: float) -> str:
+    value, unit = (us, "µs") if us < 999.95 else (us / 1e3, "ms") if us < 999_950 else (us / 1e6, "s")
+    return f"{value:.{3 if value < 9.9995 and unit != 'µs' else 2 if value < 99.995 else 1}f} {unit}"
+
+
+def _timings(rows: Sequence[Row], brief: bool) -> list[Block]:
+    header = (
+        "Case",
+        "Variant",
+        "Median",
+        "Speed-up",
+        "95% interval",
+        "Verdict",
+        "GB/s",
+        "TFLOP/s",
+        "Of limit",
+    )
+    labels, shared = _labels(rows)
+    lines: list[list[str | Words]] = []
+    for label, row in zip(labels, rows, strict=True):
+        cells = [_result(name, result, row["baseline"]) for name, result in row["results"].items()]
+        cells += [
+            [name, "", "", "", Words("failed its oracle", "bad"), "", "", ""]
+            for name in row.get("failed", ())
+        ]
+        lines += [[label if index == 0 else "", *line] for index, line in enumerate(cells)]
+    # A terminal has no room for a rate beside its share of the limit.
+    columns = [
+        i for i in range(len(header)) if any(line[i] for line in lines) and not (brief and i in (6, 7))
+    ]
+    grid = Grid(
+        [header[i] for i in columns],
+        [[line[i] for i in columns] for line in lines],
+        [at for at, i in enumerate(columns) if i not in (0, 1, 5)],
+    )
+    blocks: list[Block] = [Words(f"Every case has {shared}.", "quiet")] if shared else []
+    if not brief:
+        drawn = list(zip(labels, rows, strict=True))[:60]
+        blocks.append(Charts(list(filter(None, [speedup_chart(drawn), limit_chart(drawn)]))))
+    return blocks + capped(grid, 80 if brief else 2000)
+
+
+def _labels(rows: Sequence[Row]) -> tuple[list[str], str]:
+    """What tells each case from the others, and what all of them have in common."""
+    first = rows[0]["case"] if len(rows) > 1 else {}
+    shared = {
+        key: value for key, value in first.items() if all(row["case"].get(key) == value for row in rows)
+    }
+    own = [{key: value for key, value in row["case"].items() if key not in shared} for row in rows]
+    labels = [case_text(case) if case else f"case {index}" for index, case in enumerate(own, 1)]
+    return labels, case_text(shared) if shared else ""
+
+
+def _result(name: str, result: Row, baseline: str) -> list[str | Words]:
+    speedup, interval, verdict = "", "", Words("baseline", "quiet")
+    if name != baseline:
+        verdict = Words(result["verdict"], _VERDICT_TONES.get(result["verdict"], ""))
+        speedup = "" if result["speedup"] is None else times(result["speedup"])
+        if result["speedup_low"] is not None:
+            interval = f"{times(result['speedup_low'])[:-1]}–{times(result['speedup_high'])[:-1]}"
+    if result["flags"]:
+        verdict = Words(
+            f"{verdict.text} ({', '.join(_FLAGS.get(flag, flag) for flag in result['flags'])})", "warn"
+        )
+    rates = [result.get("gb_per_s"), result.get("tflops")]
+    return [
+        name,
+        _duration(result["median_us"]),
+        speedup,
+        interval,
+        verdict,
+        *("" if rate is None else f"{rate:,.0f}" if rate >= 100 else f"{rate:.3g}" for rate in rates),
+        "" if result["of_limit"] is None else f"{result['of_limit']:.0%}",
+    ]

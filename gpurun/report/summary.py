@@ -1,0 +1,249 @@
+"""A run as a document: the verdict, then the phases and their failures, then the circumstances."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from gpurun.core.receipt import Checked
+from gpurun.core.text import log_tail
+from gpurun.core.units import format_duration, format_money
+from gpurun.evidence.journal import PhaseState
+from gpurun.evidence.packing import LOG_END, Packing, read_packing
+from gpurun.evidence.run import Run
+from gpurun.report.circumstances import STATUS_TONES, circumstances, moment
+from gpurun.report.document import (
+    Block,
+    Document,
+    Grid,
+    Log,
+    Section,
+    Words,
+    capped,
+    case_text,
+    count,
+    value_text,
+)
+from gpurun.report.results import measurements
+
+_FAILED = ("failed", "timeout")
+
+
+def summarise(run: Run, *, brief: bool = False) -> Document:
+    """`brief` is for a terminal: fewer rows, and nothing that is there only to be looked up."""
+    packing = read_packing(run.dir) if run.status != "running" else Packing()
+    findings, results = measurements(run, brief=brief)
+    failures = list(_failures(run, packing, brief))
+    phases = Section("Phases", _phases(run, brief))
+    middle = [*results, *_metrics(run, brief), Section("Expectations", _expectations(run, brief))]
+    if brief:
+        sections = [phases, *middle, *failures]
+    else:
+        sections = [*failures, *middle, phases, *circumstances(run, packing)]
+    if packing.omitted:
+        left_out = count(len(packing.omitted), "file")
+        findings.append(Words(f"{left_out} left out of the archive and listed there by hash.", "quiet"))
+    return Document(
+        title=run.plan.name,
+        subtitle=" · ".join(
+            filter(None, [run.plan.description.strip(), run.run_id, moment(run.header.created)])
+        ),
+        status=Words(_headline(run), STATUS_TONES[run.status]),
+        findings=[*_trouble(run, brief), *findings, *_expected(run)],
+        sections=[section for section in sections if section.blocks],
+    )
+
+
+def closing_facts(run: Run) -> Iterator[tuple[str, str]]:
+    yield "run", run.run_id
+    if run.header.previous:
+        yield "follows", run.header.previous.run_id
+    if run.total.cost or run.total.gpu_seconds:
+        spent = f"{format_money(run.ledger.cost)}, {format_duration(run.ledger.gpu_seconds)} of GPU time"
+        if run.total != run.ledger:
+            total = f"{format_money(run.total.cost)}, {format_duration(run.total.gpu_seconds)}"
+            spent += f"; with its linked runs {total}"
+        yield "spent", spent
+    if run.archive:
+        yield "archive", str(run.archive)
+
+
+def _tally(states: list[PhaseState]) -> str:
+    return ", ".join(
+        f"{number:,} {status}" for status, number in Counter(s.status for s in states).most_common()
+    )
+
+
+def _headline(run: Run) -> str:
+    states = list(run.phases.values())
+    whole = all(state.status == "complete" for state in states)
+    tally = count(len(states), "phase") if whole else f"of {count(len(states), 'phase')}, {_tally(states)}"
+    took = f" in {format_duration(max(0.0, run.ended - run.header.created))}" if run.ended else ""
+    return f"{run.status.capitalize()}{took}: {tally}"
+
+
+def _trouble(run: Run, brief: bool) -> Iterator[Words]:
+    failed = [name for name, state in run.phases.items() if state.status in _FAILED]
+    if run.reason and run.status != "complete":
+        yield Words(run.reason, STATUS_TONES[run.status])
+    for name in failed[: 0 if brief else 3]:
+        allowed = run.plan.phases[name].allow_failure
+        reason = value_text(run.phases[name].reason or "", 300)
+        text = f"{name} failed{', as it may' if allowed else ''}: {reason}"
+        yield Words(text.removesuffix(": "), "warn" if allowed else "bad")
+    strangers = [
+        name for name, state in run.phases.items() if state.receipt and state.receipt.usage.strangers
+    ]
+    if strangers:
+        yield Words(f"Another process used the GPU during {', '.join(strangers[:5])}.", "warn")
+
+
+def _checks(run: Run) -> list[tuple[str, Checked]]:
+    return [
+        (name, checked)
+        for name, state in run.phases.items()
+        if state.receipt
+        for checked in state.receipt.expectations
+    ]
+
+
+def _expected(run: Run) -> Iterator[Words]:
+    results = Counter(checked.result for _, checked in _checks(run))
+    if results:
+        tally = ", ".join(
+            f"{results[key]:,} {key}" for key in ("passed", "failed", "skipped") if results[key]
+        )
+        yield Words(f"Expectations: {tally}.", "bad" if results["failed"] else "")
+
+
+def _expectations(run: Run, brief: bool) -> list[Block]:
+    """Each failure has a row. The others share one for each expectation and result."""
+    failed: list[list[str | Words]] = []
+    others: dict[tuple[str, str, str], list[Checked]] = {}
+    for name, checked in _checks(run):
+        if checked.result == "failed":
+            where = "" if checked.case is None else f"{case_text(checked.case)}: "
+            failed.append([name, checked.that, Words("failed", "bad"), where + (checked.detail or "")])
+        elif checked.result == "skipped" or not brief:
+            others.setdefault((run.plan.phases[name].group, checked.that, checked.result), []).append(checked)
+    rest: list[list[str | Words]] = []
+    for (group, that, result), checks in others.items():
+        detail = (checks[0].detail or "") if len(checks) == 1 or result == "skipped" else ""
+        text = result if len(checks) == 1 else f"{result} {len(checks):,} times"
+        rest.append([group, that, Words(text, "good" if result == "passed" else "warn"), detail])
+    return capped(Grid(("Phase", "Expected", "Result", "Detail"), failed + rest), 15 if brief else 300)
+
+
+def _note(run: Run, name: str) -> str:
+    state = run.phases[name]
+    receipt = state.receipt
+    notes = [value_text(state.reason, 200)] if state.reason else []
+    if state.status in _FAILED and run.plan.phases[name].allow_failure:
+        notes.append("allowed to fail")
+    if state.attempts > 1:
+        notes.append(f"{state.attempts} attempts")
+    if receipt and receipt.cache and receipt.cache.reused:
+        notes.append(f"cached, from {receipt.cache.reused}")
+    elif receipt and receipt.cache and receipt.cache.reason:
+        notes.append(f"not cached: {receipt.cache.reason}")
+    if receipt and receipt.startup and "candidate" in receipt.scope:
+        notes.append(case_text(receipt.scope["candidate"]))
+    if receipt and receipt.waited >= 1:
+        notes.append(f"waited {format_duration(receipt.waited)} for a GPU")
+    return "; ".join(notes)
+
+
+def _time(*states: PhaseState) -> str:
+    ran = [receipt.seconds for state in states for receipt in state.receipts if receipt.status != "skipped"]
+    # Whole milliseconds add up alike in every release of Python.
+    return format_duration(sum(round(seconds * 1000) for seconds in ran) / 1000) if ran else ""
+
+
+def _phases(run: Run, brief: bool) -> list[Block]:
+    """A large matrix gets one row, and one for each of its first cells that went wrong or are running."""
+    rows: list[list[str | Words]] = []
+    for group, names in run.plan.groups().items():
+        if len(names) > (12 if brief else 40):
+            states = [run.phases[name] for name in names]
+            tones = {STATUS_TONES[state.status] for state in states}
+            tone = next(tone for tone in ("bad", "warn", "", "good", "quiet") if tone in tones)
+            rows.append([f"{group} ({len(names):,} cells)", Words(_tally(states), tone), _time(*states), ""])
+            names = [name for name in names if run.phases[name].status in (*_FAILED, "running")]
+            names = names[: 8 if brief else 40]
+        for name in names:
+            state = run.phases[name]
+            rows.append(
+                [name, Words(state.status, STATUS_TONES[state.status]), _time(state), _note(run, name)]
+            )
+    width = 4 if any(row[3] for row in rows) else 3
+    grid = Grid(("Phase", "Status", "Time", "Note")[:width], [row[:width] for row in rows], (2,))
+    return capped(grid, 100 if brief else 1000)
+
+
+def _failures(run: Run, packing: Packing, brief: bool) -> Iterator[Section]:
+    omitted = {omission.path for omission in packing.omitted}
+    failed = [(name, state.receipt) for name, state in run.phases.items() if state.status in _FAILED]
+    failed.sort(key=lambda item: run.plan.phases[item[0]].allow_failure)
+    most = 3 if brief else 100
+    for index, (name, receipt) in enumerate(failed[:most], 1):
+        if receipt is None:
+            continue
+        blocks: list[Block] = [Words(receipt.reason or receipt.failure or receipt.status, "bad")]
+        log = run.log(name, receipt.attempt)
+        if f"{receipt.folder}/log.txt" in omitted:
+            log = log.with_name(LOG_END)
+        if receipt.log and (tail := log_tail(log, 15 if brief else 30)):
+            blocks.append(Log(tail))
+        if index == most < len(failed):
+            rest = count(len(failed) - most, "more phase")
+            blocks.append(Words(f"{rest} failed: `gpurun logs {run.run_id} PHASE` shows a log.", "quiet"))
+        kind = f" ({receipt.failure})" if receipt.failure else ""
+        yield Section(f"{name} failed{kind}", blocks, folded=index > 5)
+
+
+def _flat(metrics: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for key, value in metrics.items():
+        if isinstance(value, dict) and prefix.count(".") < 2:
+            yield from _flat(value, f"{prefix}{key}.")
+        elif prefix or key != "cases" or not isinstance(value, list):
+            yield f"{prefix}{key}", value
+
+
+def _metrics(run: Run, brief: bool) -> Iterator[Section]:
+    """A sweep's cells are rows under their axes. Other phases' metrics share one list."""
+    singles: list[list[str | Words]] = []
+    for group, names in run.plan.groups().items():
+        if run.plan.phases[names[0]].kind != "run":
+            continue
+        receipts = [run.phases[name].receipt for name in names]
+        found = [dict(_flat(receipt.metrics)) if receipt else {} for receipt in receipts]
+        keys = list(dict.fromkeys(key for metrics in found for key in metrics))
+        axes = list(dict.fromkeys(axis for name in names for axis in run.plan.phases[name].matrix))
+        if not axes:
+            shown = keys[: 12 if brief else 200]
+            singles += [[group if key == keys[0] else "", key, value_text(found[0][key])] for key in shown]
+            singles += [["", "…", f"{len(keys) - len(shown):,} more"]] if shown != keys else []
+        elif keys:
+            yield Section(f"Metrics of {group}", _sweep(run, names, found, axes, keys, brief))
+    yield Section("Metrics", capped(Grid(("Phase", "Metric", "Value"), singles), 40 if brief else 2000))
+
+
+def _sweep(
+    run: Run, names: list[str], found: list[dict[str, Any]], axes: list[str], keys: list[str], brief: bool
+) -> list[Block]:
+    shown, rows = keys[: 6 if brief else 24], []
+    for name, metrics in zip(names, found, strict=True):
+        matrix, status = run.plan.phases[name].matrix, run.phases[name].status
+        cells: list[str | Words] = [value_text(matrix.get(axis, ""), 40) for axis in axes]
+        cells += [value_text(metrics.get(key, ""), 40) for key in shown]
+        rows.append([*cells, Words(status, STATUS_TONES[status])])
+    numeric = [
+        len(axes) + index
+        for index, key in enumerate(shown)
+        if all(isinstance(metrics.get(key, 0), (int, float)) for metrics in found)
+    ]
+    blocks = capped(Grid([*axes, *shown, "Status"], rows, numeric), 24 if brief else 2000)
+    return blocks + (
+        [Words(f"… and {count(len(keys) - len(shown), 'more metric')}.", "quiet")] * (shown != keys)
+    )

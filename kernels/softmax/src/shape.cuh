@@ -1,0 +1,57 @@
+// Chooses how a row is dealt over threads and blocks.
+#pragma once
+
+#include <algorithm>
+#include <cstdint>
+
+namespace softmax {
+
+// The compiled kernels: where a row is kept, and how many packs each thread holds in registers.
+enum Layout { kScalars, kLanes, kBlock, kShared, kLayouts };
+constexpr int kHeld[kLayouts] = {4, 2, 4, 8};
+
+struct Card {
+  int multiprocessors;
+  int cluster;       // The most blocks that may share a row: 1 on a card without clusters.
+  int shared_bytes;  // The most that one block may have.
+  bool overlaps;     // Whether a launch may start before the last one has ended.
+};
+
+struct Shape {
+  Layout layout;
+  int threads;  // For each row, in each of its blocks.
+  int rows_per_block = 1;
+  int parts = 1;
+  int64_t span = 0;
+  int staged = 0;
+};
+
+constexpr int64_t divide_up(int64_t a, int64_t b) { return (a + b - 1) / b; }
+constexpr int64_t round_up(int64_t a, int64_t b) { return divide_up(a, b) * b; }
+
+constexpr int power_of_two(int64_t at_least, int at_most) {
+  int n = 1;
+  while (n < at_least && n < at_most) n *= 2;
+  return n;
+}
+
+// `ragged`: some row starts or ends inside a vector.
+inline Shape choose_shape(const Card& card, int64_t rows, int64_t cols, int element_bytes, bool ragged) {
+  const int64_t vectors = cols * element_bytes / 16;
+  if (ragged && cols <= 32 * kHeld[kScalars]) {
+    const int lanes = power_of_two(divide_up(cols, kHeld[kScalars]), 32);
+    return {kScalars, lanes, 256 / lanes, 1, cols};
+  }
+  if (vectors <= 32 * kHeld[kLanes]) {
+    const int lanes = ragged ? 32 : power_of_two(divide_up(vectors, kHeld[kLanes]), 32);
+    return {kLanes, lanes, 128 / lanes, 1, vectors};
+  }
+  const int parts = power_of_two(divide_up(vectors, 2048), card.cluster);
+  const int64_t span = round_up(divide_up(vectors, parts), 8);
+  if (span <= 1024) return {kBlock, int(round_up(divide_up(span, kHeld[kBlock]), 32)), 1, parts, span};
+  const int threads = span <= 4096 ? 128 : 512;
+  const int room = (card.shared_bytes - header_bytes(threads, parts)) / 128 * 8;
+  return {kShared, threads, 1, parts, span, int(std::clamp<int64_t>(span - kHeld[kShared] * threads, 0, room))};
+}
+
+}  // namespace softmax

@@ -10,7 +10,7 @@ sources:
 
 params:
   gpu: {default: [L4, any, none], help: GPUs in order of preference}
-  hours: {type: number, default: 1, min: 0.0001, max: 23, help: Training stops after this long and keeps its weights}
+  hours: {type: number, default: 0.5, min: 0.0001, max: 23, help: Training stops after this long and keeps its weights}
   budget: {type: number, default: 25, min: 0, help: The most that the run may cost in US dollars}
   data: {type: string, default: "", help: A folder of .npy windows to use instead of synthetic ones}
   samples: {default: 65536, min: 2, help: The most windows to use; a tenth is held out}

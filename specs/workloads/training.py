@@ -51,7 +51,7 @@ class Schedule:
         first_epoch, done = divmod(first_step, self.steps_per_epoch)
         for epoch in range(first_epoch, self.epochs):
             order = torch.randperm(self.samples, generator=torch.Generator().manual_seed(epoch))
-            yield from order.split(self.batch)[done if epoch == first_epoch else 0 :]
+            yield from torch.split(order, self.batch)[done if epoch == first_epoch else 0 :]
 
 
 @dataclass

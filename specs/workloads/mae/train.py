@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import math
 from pathlib import Path
 
 import torch
@@ -58,8 +59,8 @@ def main() -> None:
 
     def held_out_loss() -> float:
         same_masks = torch.Generator(device).manual_seed(0)
-        total = sum(loss(batch, same_masks).item() * len(batch) for batch in held_out.split(options.batch))
-        return float(total / len(held_out))
+        batches = torch.split(held_out, options.batch)
+        return math.fsum(loss(batch, same_masks).item() * len(batch) for batch in batches) / len(held_out)
 
     schedule = Schedule(
         samples=len(training),

@@ -6,7 +6,7 @@ import argparse
 from pathlib import Path
 
 import gguf
-import onnxruntime
+import onnxruntime  # type: ignore[import-untyped]
 import torch
 from torch import Tensor
 

@@ -1,4 +1,4 @@
-"""Restores `get_nxt_con` to `get_next_connection`: spell each part, let the parts confer, name a word for each."""
+"""Restores `get_nxt_con` to `get_next_connection`: a word for each part, chosen in view of the others."""
 
 from __future__ import annotations
 

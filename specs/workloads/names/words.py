@@ -1,10 +1,11 @@
-"""The words that identifiers are made of. A name keeps to one topic, which is what tells `con` from `con`."""
+"""The words that identifiers are made of. A name keeps to one topic, which decides what `con` means."""
 
 VERBS = "get set add remove find check update create reset count read write parse load store compute"
 ADJECTIVES = "next previous current first last maximum minimum total default temporary initial pending"
 TOPICS = {
     "network": """address broadcast certificate channel client connection cookie domain gateway handshake
-        header host latency message packet port protocol proxy request response route server session socket""",
+        header host latency message packet port protocol proxy request response route server session
+        socket""",
     "compiler": """argument assembly branch character comment condition constant declaration expression
         function grammar instruction keyword label literal macro operator parameter procedure register
         scope statement symbol token""",

@@ -9,6 +9,8 @@ import pytest
 
 from tests.support.project import Project
 
+pytest_plugins = ["gpurun.backends.conformance.plugin"]
+
 GUARD = Path(__file__).parent / "support" / "guard"
 runpy.run_path(str(GUARD / "sitecustomize.py"))
 os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(GUARD), os.environ.get("PYTHONPATH")]))
@@ -27,11 +29,15 @@ def pytest_runtest_setup(item):
 
 @pytest.fixture(scope="session", autouse=True)
 def _private_folders(tmp_path_factory):
-    """Keep the user's own config, caches and runs out of the tests."""
+    """Keep the user's own config, accounts, caches and runs out of the tests."""
     root = tmp_path_factory.mktemp("user")
     os.environ["GPURUN_CONFIG"] = str(root / "config.yaml")
     os.environ["GPURUN_CACHE"] = str(root / "cache")
     os.environ["GPURUN_HOME"] = str(root / "home")
+    for name in [name for name in os.environ if name.startswith("MODAL_")]:
+        del os.environ[name]
+    os.environ["MODAL_CONFIG_PATH"] = str(root / "modal.toml")
+    os.environ["MODAL_SERVER_URL"] = os.environ["MODAL_STREAMS_URL"] = "http://127.0.0.1:1"
 
 
 @pytest.fixture

@@ -7,7 +7,6 @@ import fcntl
 import hashlib
 import os
 import shutil
-import threading
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -20,12 +19,14 @@ class DigestMismatch(EvidenceError):
     """Bytes arrived that are not the ones promised."""
 
 
+def _partial(path: Path) -> Path:
+    return path.with_name(f".partial-{os.urandom(8).hex()}")
+
+
 @contextmanager
 def replacing(path: Path, *, durable: bool = False) -> Iterator[BinaryIO]:
     """A file that takes `path`'s place only if the block ends well."""
-    partial = path.with_name(
-        f".partial-{os.getpid()}-{threading.get_ident():x}-{hash(path.name) & 0xFFFFFF:x}"
-    )
+    partial = _partial(path)
     try:
         try:
             file = open(partial, "wb")  # noqa: SIM115
@@ -158,13 +159,18 @@ class Ballast:
 
 def link_or_copy(source: Path, target: Path) -> None:
     """Make `target` another name for `source`, or a copy where that cannot be."""
+    if os.path.lexists(target) and target.samefile(source):
+        return
     target.parent.mkdir(parents=True, exist_ok=True)
     try:
-        os.link(source, target)
+        os.link(source, partial := _partial(target))
     except FileNotFoundError:
         raise
     except OSError:
-        if not (target.exists() and target.samefile(source)):
-            with open(source, "rb") as original, replacing(target) as file:
-                shutil.copyfileobj(original, file)
-                os.fchmod(file.fileno(), os.fstat(original.fileno()).st_mode)
+        with open(source, "rb") as original, replacing(target) as file:
+            shutil.copyfileobj(original, file)
+            os.fchmod(file.fileno(), os.fstat(original.fileno()).st_mode)
+    else:
+        os.replace(partial, target)
+        # Renaming does nothing if another process has just made the same link.
+        partial.unlink(missing_ok=True)

@@ -8,6 +8,7 @@ ANY = "any"
 NONE = "none"
 
 _VENDOR_WORDS = {"NVIDIA", "TESLA", "GEFORCE", "QUADRO"}
+_KINDS = {("A100", "A100-40GB"), ("A100", "A100-80GB"), ("A10", "A10G")}
 _DATA_CENTRE = re.compile(r"(GH|GB|[ABHKLMPTV])\d{1,3}[GS]?")
 
 
@@ -28,4 +29,4 @@ def short_name(text: str) -> str:
 
 def satisfies(name: str, wanted: str) -> bool:
     """Whether a card with this short name is what one entry of a spec's list asks for."""
-    return wanted in (ANY, name) or (wanted == "A100" and name.startswith("A100-"))
+    return wanted in (ANY, name) or (wanted, name) in _KINDS

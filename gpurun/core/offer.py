@@ -46,7 +46,7 @@ class Offer:
     def builds(self, image: Image) -> bool:
         if self.on_host:
             return bool(image.pip)
-        return bool(image.dockerfile or image.python or image.apt or image.pip or image.files or image.run)
+        return any((image.base, image.dockerfile, image.python, image.apt, image.pip, image.files, image.run))
 
     def overhead(self, image: Image) -> float:
         """Time on the machine that no phase gets."""

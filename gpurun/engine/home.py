@@ -41,6 +41,11 @@ class Home:
         """What marks this home's jobs and files on machines and accounts that others use too."""
         return (self.path / "owner").read_text().strip()
 
+    @property
+    def busy_lock(self) -> Path:
+        """Every run that is being driven shares this, so that `gc` knows when nothing is."""
+        return self.path / "busy.lock"
+
     def run_folder(self, run_id: str) -> Path:
         return inside(self.path / "runs", run_id)
 
@@ -59,11 +64,13 @@ class Home:
 
     def resolve(self, reference: str) -> str:
         """The id that an id, a unique prefix or `latest` stands for."""
+        if reference and "/" not in reference and (self.path / "runs" / reference / "run.json").is_file():
+            return reference
         ids = self.run_ids()
         if reference == "latest":
             matches = ids[-1:]
         else:
-            matches = [reference] if reference in ids else [i for i in ids if i.startswith(reference)]
+            matches = [run_id for run_id in ids if run_id.startswith(reference)]
         if not matches or not reference:
             raise UsageError(
                 f"there is no run {reference!r} in {self.path}", remedy="`gpurun status` lists them."

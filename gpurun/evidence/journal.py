@@ -24,7 +24,7 @@ class JobRecord:
     #: The key of `bounds` that the provider's run limit stands for.
     bound: str | None = None
     #: The last step of the crash order that is on record.
-    step: Literal["named", "starting", "settled", "removed"] = "named"
+    step: Literal["named", "starting", "settled"] = "named"
     started: float | None = None
     ended: float | None = None
     detail: str | None = None

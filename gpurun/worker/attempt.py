@@ -23,6 +23,7 @@ from gpurun.worker.clock import Limit
 from gpurun.worker.failures import classify
 from gpurun.worker.gpus import Monitor
 from gpurun.worker.invocation import Invocation, invoke
+from gpurun.worker.job import describe_bound
 from gpurun.worker.locks import Lease
 from gpurun.worker.log import HEAD, Log
 from gpurun.worker.site import Site
@@ -140,7 +141,10 @@ class Attempt:
             return replace(receipt, status="cancelled", reason="stopped before its end")
         if ending.cause == "limit" and limit.bound:
             return replace(
-                receipt, status="cancelled", bound=limit.bound, reason=f"stopped by bounds.{limit.bound}"
+                receipt,
+                status="cancelled",
+                bound=limit.bound,
+                reason=f"stopped by {describe_bound(limit.bound)}",
             )
         if ending.cause == "limit":
             reason = f"still running after its timeout of {format_duration(limit.term)}"

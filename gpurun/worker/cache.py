@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 
-from gpurun.core.digests import FileEntry, digest_json, digest_tree
+from gpurun.core.digests import digest_json, digest_tree
 from gpurun.core.phase import Hardware, Image, Phase
 from gpurun.core.receipt import Machine
 from gpurun.core.records import to_json
@@ -15,13 +15,13 @@ def stated_parts(
     phase: Phase,
     image: Image,
     hardware: Hardware,
-    sources: Sequence[FileEntry],
+    sources: str,
     inputs: Mapping[str, JobInput | None],
     passed: Mapping[str, str],
 ) -> dict[str, str]:
     """What the client knows too, so it sends only results that can fit. A secret's value is no part."""
     return {
-        "the sources": digest_tree(sources),
+        "the sources": sources,
         "the image": digest_json(to_json(image)),
         "the hardware": digest_json(to_json(hardware)),
         "the command": digest_json(to_json([phase.run, phase.measure, phase.candidates, phase.outputs])),
@@ -40,8 +40,12 @@ def observed_parts(machine: Machine, needs: Sequence[Need], rendered: object) ->
         "the interpreter": f"{machine.python} on {machine.system.split()[0]} {machine.architecture}",
         "the packages": digest_json(machine.packages),
         "the values in templates": digest_json(rendered),
-        **{f"the outputs of {n.name}": digest_json([n.status, digest_tree(n.outputs)]) for n in needs},
+        **need_parts(needs),
     }
+
+
+def need_parts(needs: Sequence[Need]) -> dict[str, str]:
+    return {f"the outputs of {n.name}": digest_json([n.status, digest_tree(n.outputs)]) for n in needs}
 
 
 def differences(old: Mapping[str, str], new: Mapping[str, str]) -> list[str]:
@@ -59,5 +63,5 @@ def look_up(entries: Sequence[CacheEntry], parts: Mapping[str, str]) -> CacheEnt
         return "no earlier result"
     changed = differences(entries[0].parts, parts)
     if not changed:
-        return f"the outputs of run {entries[0].run_id} are gone"
+        return f"the outputs of run {entries[0].run_id} are gone or damaged"
     return f"{', '.join(changed[:6])} changed since run {entries[0].run_id}"

@@ -88,3 +88,13 @@ class Catalog:
             return f"it failed to start before ({startup.get('failure_type') or startup['outcome']})"
         smaller = next(filter(None, (_smaller_batch(known, shape.signature) for known in too_large)), None)
         return smaller and f"the same shape with {smaller} ran out of memory"
+
+
+def describe_shape(signature: object) -> str:
+    """A record's shape and card in a line. A shared record may hold anything in their place, or nothing."""
+    if not isinstance(signature, dict) or not isinstance(shape := signature.get("parallelism"), dict):
+        return ""
+    stated = [f"{k}={v}" for k, v in shape.items() if k in _BATCH_KEYS or PARALLELISM_DEFAULTS.get(k) != v]
+    hardware = signature.get("hardware")
+    card = hardware.get("gpu") if isinstance(hardware, dict) else hardware
+    return ",".join(stated) + (f" on {card}" if card else "")

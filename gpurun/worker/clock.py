@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 
-from gpurun.worker.job import BILLED_SINCE_VARIABLE, GRACE, Job
+from gpurun.worker.job import BILLED_SINCE_VARIABLE, GRACE, TIME_LIMIT, Job
 
 #: Ending processes takes a moment, and that moment has to fit the GPU allowance too.
 _GPU_MARGIN = 0.1
@@ -57,7 +57,7 @@ class Clock:
 
     def _deadline(self) -> Limit:
         left = math.inf if self._job.deadline is None else self._job.deadline - time.time()
-        return self._ending(left, self._job.deadline_bound or "wall_time")
+        return self._ending(left, self._job.deadline_bound or TIME_LIMIT)
 
     def _ending(self, left: float, bound: str) -> Limit:
         """Half the teardown is the phase's to heed TERM, and half is for publishing."""
@@ -70,9 +70,9 @@ class Clock:
         limits = [Limit(timeout or math.inf, math.inf), self._deadline()]
         if job.allowance is not None:
             left = job.allowance - self.seconds - set_aside
-            limits.append(self._ending(left, job.allowance_bound or "time_limit"))
+            limits.append(self._ending(left, job.allowance_bound or TIME_LIMIT))
         if job.gpu_allowance is not None and gpus:
             left = (job.gpu_allowance - self.gpu_seconds) / gpus - set_aside - _GPU_MARGIN
-            limits.append(Limit(left, left, "gpu_time"))
+            limits.append(Limit(left, left, job.gpu_bound or TIME_LIMIT))
         first = min(limits, key=lambda limit: limit.term)
         return Limit(first.term, min(first.term + GRACE, *(limit.kill for limit in limits)), first.bound)

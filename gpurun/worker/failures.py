@@ -23,8 +23,9 @@ _SIGNS: tuple[tuple[Failure, str], ...] = (
     ),
     (
         "device_oom",
-        r"(CUDA|HIP)( error:)? out of memory|OutOfMemoryError|CUDA_ERROR_OUT_OF_MEMORY|cudaErrorMemoryAllocation"
-        r"|CU(BLAS|DNN)_STATUS_ALLOC_FAILED|RESOURCE_EXHAUSTED.*([Aa]llocat|[Mm]emory)|OOM when allocating",
+        r"(CUDA|HIP)( error:)? out of memory|OutOfMemoryError|CUDA_ERROR_OUT_OF_MEMORY"
+        r"|cudaErrorMemoryAllocation|CU(BLAS|DNN)_STATUS_ALLOC_FAILED"
+        r"|RESOURCE_EXHAUSTED.*([Aa]llocat|[Mm]emory)|OOM when allocating",
     ),
 )
 _OTHER_ERROR = r"^(\[\w+\]: )?[\w.]*(Error|Exception)(:|$)|: command not found$"

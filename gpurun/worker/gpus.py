@@ -62,7 +62,7 @@ def visible_gpus() -> list[Gpu]:
 def choose_pool(hardware: Hardware, offer: Offer) -> list[Gpu]:
     """The cards, all of one kind, from which each phase takes its share. Empty: it runs without."""
     wanted = (offer.gpu,) if offer.gpu else hardware.gpu
-    if not wanted or wanted[0] == NONE:
+    if not wanted or wanted[0] == NONE or (offer.dedicated and not offer.gpus):
         return []
     visible = visible_gpus()
     cards = [card for card in visible if card.uuid.startswith(hardware.gpu_uuid or "")]

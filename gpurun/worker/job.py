@@ -5,7 +5,7 @@ A backend gives the worker one folder, its *root*:
     blobs/<sha256>               files that `stage` put there, the bundle among them
     jobs/<name>/job.json         written by `start`
     jobs/<name>/events.jsonl     grows as the job goes; a line follows the files that it speaks of
-    jobs/<name>/phases/…         a log, a receipt and `out/` for each attempt
+    jobs/<name>/phases/…         a log and `out/` for each attempt; its receipt is an event
     jobs/<name>/worker.log       the worker's own stdout and stderr, where the backend keeps them
     jobs/<name>/manifest.json    written last
     checkpoints/<run id>/…       must outlive the machine
@@ -17,12 +17,15 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any, Literal, TypeVar
 
-from gpurun.core.digests import FileEntry
+from gpurun.core.digests import FileEntry, digest_bytes
 from gpurun.core.offer import Offer
 from gpurun.core.phase import Hardware, Image, Phase
 from gpurun.core.receipt import Machine, Receipt
+from gpurun.core.records import decode, encode, from_json
+
+T = TypeVar("T")
 
 JOB_FILE = "job.json"
 EVENTS_FILE = "events.jsonl"
@@ -38,6 +41,8 @@ BILLED_SINCE_VARIABLE = "GPURUN_BILLED_SINCE"
 SCRATCH_VARIABLE = "GPURUN_SCRATCH"
 #: Seconds between TERM and KILL.
 GRACE = 5.0
+#: Stands where a key of `bounds` would, when the job's own allowance or its provider set the limit.
+TIME_LIMIT = "time_limit"
 
 
 @dataclass(frozen=True)
@@ -107,6 +112,7 @@ class Job:
     deadline_bound: str | None = None
     #: Seconds that the job may hold GPUs, summed over them, on a machine that it shares.
     gpu_allowance: float | None = None
+    gpu_bound: str | None = None
     output_limit: int | None = None
     version: int = 1
 
@@ -137,6 +143,26 @@ class Manifest:
     reason: str | None = None
     bound: str | None = None
     version: int = 1
+
+
+def describe_bound(bound: str | None) -> str:
+    return "the job's time limit" if bound in (None, TIME_LIMIT) else f"bounds.{bound}"
+
+
+def checked_line(record: Event | Manifest) -> bytes:
+    """A JSON line whose last key is a digest of the rest, because it is acted on as soon as it arrives."""
+    return _with_check(encode(record)[:-2])
+
+
+def parse_checked(cls: type[T], line: bytes) -> T:
+    """Raises ValueError unless the line is whole and undamaged."""
+    if _with_check(line.rpartition(b', "check": ')[0]) != line:
+        raise ValueError("it does not match its own digest")
+    return from_json(cls, decode(line))
+
+
+def _with_check(start: bytes) -> bytes:
+    return b'%s, "check": "%s"}\n' % (start, digest_bytes(start)[:16].encode())
 
 
 def command(root: str, job: Job, python: str = "python3") -> list[str]:

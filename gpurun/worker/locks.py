@@ -44,7 +44,7 @@ def _open(uuid: str) -> int:
     except OSError as error:
         raise UnavailableError(
             f"cannot open the GPU lock {path}: {error.strerror}",
-            remedy="Make that folder writable for all, or set GPURUN_LOCKS to one that this machine's users share.",
+            remedy="Make that folder writable for all, or point GPURUN_LOCKS at one that is.",
         ) from None
 
 

@@ -34,7 +34,7 @@ class Log:
     def note(self, text: str) -> None:
         """A line of gpurun's own."""
         self._release()
-        start = b"\n" if self._recent[-1:] not in (b"", b"\n") else b""
+        start = b"\n" if self._recent and not self._recent.endswith(b"\n") else b""
         self._keep(self._masker.mask_bytes(start + f"gpurun: {text}\n".encode(errors="backslashreplace")))
 
     def end(self, size: int = 65536) -> str:

@@ -16,6 +16,7 @@ _INHERITED = (
     "PATH", "HOME", "USER", "LOGNAME", "TMPDIR", "TZ", "LANG", "LANGUAGE", "LD_LIBRARY_PATH", "LIBRARY_PATH",
 )  # fmt: skip
 _INHERITED_PREFIXES = ("LC_", "CUDA_", "NVIDIA_", "TPU_")
+_PROVIDER_PREFIXES = ("GPURUN_", "MODAL_", "CLOUD_RUN_", "SLURM_")
 _THREAD_COUNTS = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS")
 
 
@@ -26,7 +27,11 @@ def cpu_count(job: Job) -> int:
 
 
 def base_environment(job: Job) -> dict[str, str]:
-    env = {k: v for k, v in os.environ.items() if k in _INHERITED or k.startswith(_INHERITED_PREFIXES)}
+    if job.offer.on_host:
+        env = {k: v for k, v in os.environ.items() if k in _INHERITED or k.startswith(_INHERITED_PREFIXES)}
+    else:
+        # In an image the worker's environment is the image's own, and what the provider added to it.
+        env = {k: v for k, v in os.environ.items() if not k.startswith(_PROVIDER_PREFIXES)}
     env.setdefault("PATH", os.defpath)
     if job.hardware.cpu:
         env.update(dict.fromkeys(_THREAD_COUNTS, str(cpu_count(job))))

@@ -9,8 +9,7 @@ from pathlib import Path
 from gpurun.core.digests import describe_file
 from gpurun.core.files import Ballast, append_line, write_atomic
 from gpurun.core.receipt import Machine, Receipt
-from gpurun.core.records import encode
-from gpurun.worker.job import EVENTS_FILE, MANIFEST_FILE, Event, Manifest
+from gpurun.worker.job import EVENTS_FILE, MANIFEST_FILE, Event, Manifest, checked_line
 
 
 class Publisher:
@@ -20,7 +19,7 @@ class Publisher:
         (folder / EVENTS_FILE).touch()
 
     def _event(self, event: Event) -> None:
-        self._ballast.ensure(lambda: append_line(self.folder / EVENTS_FILE, encode(event)))
+        self._ballast.ensure(lambda: append_line(self.folder / EVENTS_FILE, checked_line(event)))
 
     def notice(self, text: str, phase: str | None = None) -> None:
         self._event(Event("notice", time.time(), phase, text=text))
@@ -36,4 +35,4 @@ class Publisher:
 
     def manifest(self, manifest: Manifest) -> None:
         sealed = replace(manifest, events=describe_file(self.folder / EVENTS_FILE, EVENTS_FILE).sha256)
-        self._ballast.ensure(lambda: write_atomic(self.folder / MANIFEST_FILE, encode(sealed)))
+        self._ballast.ensure(lambda: write_atomic(self.folder / MANIFEST_FILE, checked_line(sealed)))

@@ -17,7 +17,7 @@ from gpurun.core.units import format_size
 from gpurun.worker.clock import Clock
 from gpurun.worker.gpus import choose_pool
 from gpurun.worker.interpreter import Installer, find_interpreter
-from gpurun.worker.job import Job
+from gpurun.worker.job import Job, describe_bound
 from gpurun.worker.locks import Lease, try_lease, try_lock
 from gpurun.worker.log import Log
 from gpurun.worker.machine import base_environment, describe_machine
@@ -33,7 +33,7 @@ class OutOfTime(BoundError):
     """The job's allowance or deadline leaves no time for what comes next."""
 
     def __init__(self, bound: str | None, what: str) -> None:
-        super().__init__(f"bounds.{bound} left no time {what}")
+        super().__init__(f"{describe_bound(bound)} left no time {what}")
         self.bound = bound
 
 

@@ -137,7 +137,7 @@ class TaskRun:
     def _from_cache(self, attempt: Attempt) -> Receipt | None:
         site, phase, job = self._site, self._phase, self._site.job
         parts = {
-            **cache.stated_parts(phase, job.image, job.hardware, job.sources, job.inputs, site.passed),
+            **cache.stated_parts(phase, job.image, job.hardware, site.sources, job.inputs, site.passed),
             **cache.observed_parts(site.machine, site.world.needs(phase), self._portable(attempt.scope)),
         }
         found = cache.look_up(self._task.cache, parts)

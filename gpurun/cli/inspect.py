@@ -1,0 +1,159 @@
+"""The commands that look at runs: status, logs, get."""
+
+from __future__ import annotations
+
+import sys
+import time
+from collections.abc import Iterable
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import click
+
+from gpurun.cli.output import json_option, print_json, say, show
+from gpurun.core.text import log_line
+
+if TYPE_CHECKING:
+    from gpurun.engine.inspect import LogPiece
+    from gpurun.evidence.run import Run
+
+_LISTED = 20
+
+
+def print_run(run: Run, as_json: bool, *, explain: bool = False) -> None:
+    """`explain` tells the person behind a `--json` call, on stderr, why a run did not complete."""
+    from gpurun.engine.inspect import summary
+
+    if not as_json or (explain and run.status != "complete"):
+        from gpurun.report.run import render_run
+
+        show(render_run(run), stderr=as_json)
+    if as_json:
+        print_json(summary(run))
+
+
+@click.command()
+@click.argument("reference", metavar="[RUN]", required=False)
+@click.option("--all", "everything", is_flag=True, help=f"List every run, not the latest {_LISTED}.")
+@json_option
+def status(reference: str | None, everything: bool, as_json: bool) -> None:
+    """List runs, newest first, or show one run or archive. With --json the list is whole.
+
+    \b
+    Examples:
+      gpurun status
+      gpurun status latest --json
+    """
+    from gpurun.engine.home import Home
+    from gpurun.engine.inspect import attached, list_runs
+
+    home = Home.find()
+    if reference is not None:
+        with home.open(reference) as run:
+            print_run(run, as_json)
+            if run.status == "running" and not attached(run):
+                say(f"No client is driving this run. Reattach: gpurun resume {run.run_id}", stderr=True)
+        return
+    listings = list_runs(home, None if everything or as_json else _LISTED)
+    if as_json:
+        print_json(listings)
+        return
+    if not listings:
+        say(f"No runs in {home.path} yet.")
+    width = max((len(listing.name) for listing in listings), default=0)
+    for listing in listings:
+        state = "no client" if listing.status == "running" and not listing.attached else listing.status
+        when = time.strftime("%Y-%m-%d %H:%M", time.localtime(listing.created))
+        remarks = [
+            f"follows {listing.previous}" if listing.previous else "",
+            " ".join((listing.note or "").split()),
+        ]
+        line = (
+            f"{listing.run_id}  {when}  {listing.name:{width}}  {state:9}  {': '.join(filter(None, remarks))}"
+        )
+        say(line.rstrip())
+
+
+@click.command()
+@click.argument("reference", metavar="RUN")
+@click.argument("phase", required=False)
+@click.option("--follow", "-f", is_flag=True, help="Keep printing until the phase or the run is over.")
+@json_option
+def logs(reference: str, phase: str | None, follow: bool, as_json: bool) -> None:
+    """Print the logs of a run, or of one phase, every attempt included.
+
+    \b
+    Examples:
+      gpurun logs latest -f
+      gpurun logs latest 'train[lr=0.1]'
+    """
+    from gpurun.engine.home import Home
+    from gpurun.engine.inspect import read_logs, select_phases
+
+    home = Home.find()
+    with home.open(reference) as run:
+        phases = select_phases(run, phase)
+        pieces = read_logs(home, run, phases, follow=follow)
+        if as_json:
+            _print_json_logs(pieces)
+        else:
+            _print_logs(pieces, headed=len(phases) > 1 or run.phases[phases[0]].attempt > 1)
+
+
+def _print_logs(pieces: Iterable[LogPiece], headed: bool) -> None:
+    """A pipe gets the bytes as they are. A terminal gets them as text, which cannot steer it."""
+    current, held, at_start = None, b"", True
+    for piece in pieces:
+        if (piece.phase, piece.attempt) != current:
+            if held or not at_start:
+                say(log_line(held))
+            if headed or current is not None:
+                say(f"==> {piece.phase}, attempt {piece.attempt} <==")
+            current, held = (piece.phase, piece.attempt), b""
+        if sys.stdout.isatty():
+            *lines, held = (held + piece.data).split(b"\n")
+            for line in lines:
+                say(log_line(line))
+            held = held[-65536:]
+        else:
+            sys.stdout.buffer.write(piece.data)
+            sys.stdout.buffer.flush()
+            at_start = piece.data.endswith(b"\n")
+    if held:
+        say(log_line(held))
+
+
+def _print_json_logs(pieces: Iterable[LogPiece]) -> None:
+    logs: dict[tuple[str, int], bytearray] = {}
+    for piece in pieces:
+        logs.setdefault((piece.phase, piece.attempt), bytearray()).extend(piece.data)
+    print_json(
+        [
+            {"phase": phase, "attempt": attempt, "text": data.decode(errors="replace")}
+            for (phase, attempt), data in logs.items()
+        ]
+    )
+
+
+@click.command()
+@click.argument("reference", metavar="RUN")
+@click.argument("output", metavar="PHASE/FILE")
+@click.argument("destination", metavar="[DEST]", default=".")
+@json_option
+def get(reference: str, output: str, destination: str, as_json: bool) -> None:
+    """Fetch an output, or a folder of them, from a run, its backend or an archive.
+
+    \b
+    Example:
+      gpurun get latest train/model.pt weights/
+    """
+    from gpurun.engine.home import Home
+    from gpurun.engine.outputs import get as get_output
+
+    home = Home.find()
+    with home.open(reference) as run:
+        paths = get_output(home, run, output, Path(destination), into=destination.endswith("/"))
+    if as_json:
+        print_json({"files": [str(path.resolve()) for path in paths]})
+    else:
+        say("\n".join(map(str, paths)))

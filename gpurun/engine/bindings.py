@@ -1,0 +1,76 @@
+"""Backends with their account settings bound, and retrying their calls."""
+
+from __future__ import annotations
+
+import os
+import threading
+import time
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+from gpurun.backends.base import Backend, Settings
+from gpurun.backends.registry import backend_class
+from gpurun.core.digests import digest_json
+from gpurun.core.errors import TransientError
+from gpurun.core.files import write_atomic
+from gpurun.core.records import encode
+from gpurun.engine.home import Home
+from gpurun.evidence.run import read_record
+
+T = TypeVar("T")
+_TRIES = 7
+
+
+@dataclass(frozen=True)
+class Binding:
+    """All that it takes to reach a backend again, from any process."""
+
+    name: str
+    type: str
+    options: Mapping[str, Any]
+    version: int = 1
+
+
+def remember(home: Home, binding: Binding) -> None:
+    """So that `gc` can look there, even once the run is gone."""
+    path = home.path / "bindings" / f"{digest_json([binding.type, binding.options])[:16]}.json"
+    if not path.exists():
+        write_atomic(path, encode(binding))
+
+
+def remembered(home: Home) -> list[Binding]:
+    return [read_record(Binding, path) for path in sorted(home.path.glob("bindings/*.json"))]
+
+
+@contextmanager
+def connected(
+    home: Home,
+    binding: Binding,
+    notify: Callable[[str], None] = lambda text: None,
+    stopping: threading.Event | None = None,
+) -> Iterator[Backend]:
+    folder = home.path / "backends" / binding.type
+    settings = Settings(
+        binding.name, binding.options, home.owner, folder, notify, stopping or threading.Event()
+    )
+    backend = backend_class(binding.type)(settings)
+    try:
+        yield backend
+    finally:
+        backend.close()
+
+
+def poll_interval(backend: Backend) -> float:
+    return float(os.environ.get("GPURUN_POLL_INTERVAL") or backend.POLL_INTERVAL)
+
+
+def persist(backend: Backend, call: Callable[[], T]) -> T:
+    """Repeat an idempotent call through transient errors, with pauses that double."""
+    for tried in range(_TRIES - 1):
+        try:
+            return call()
+        except TransientError:
+            time.sleep(min(poll_interval(backend), 1.0) * 2**tried / 2)
+    return call()

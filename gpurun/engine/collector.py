@@ -1,0 +1,215 @@
+"""Brings a job's events, logs and outputs home as they appear, and checks each by its digest."""
+
+from __future__ import annotations
+
+import hashlib
+import threading
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+
+from gpurun.backends.base import Backend
+from gpurun.core.digests import FileEntry, describe_file
+from gpurun.core.errors import EvidenceError
+from gpurun.core.files import DigestMismatch, inside, link_or_copy, replacing, write_verified
+from gpurun.core.receipt import Receipt, attempt_folder
+from gpurun.core.records import encode
+from gpurun.engine.recorder import Recorder
+from gpurun.evidence.journal import JobRecord
+from gpurun.worker.job import EVENTS_FILE, MANIFEST_FILE, WORKER_LOG, Event, Manifest, parse_checked
+
+#: These come home whatever the limit: a run's claims rest on them.
+_ALWAYS = ("metrics.json", "samples.json")
+_WORKER_LOG_LIMIT = 1 << 20
+
+
+def fetch(backend: Backend, job: str, path: str, entry: FileEntry, target: Path) -> None:
+    """Raises FileNotFoundError or DigestMismatch, and then leaves `target` as it was."""
+    source = backend.local_path(job, path)
+    if source is not None and source.stat().st_size == entry.size:
+        # These bytes have crossed no wire, and sealing hashes them again.
+        link_or_copy(source, target)
+    else:
+        chunks = backend.read(job, path) if entry.size else ()
+        write_verified(target, chunks, entry.sha256, mode=0o755 if entry.executable else 0o644)
+
+
+class Downloads:
+    """What is left of `evidence.limit` for the outputs that all of a run's jobs download."""
+
+    def __init__(self, recorder: Recorder) -> None:
+        self._left, self._lock = recorder.plan.evidence.limit, threading.Lock()
+        for state in recorder.phases.values():
+            for receipt in state.receipts:
+                remote = set(state.remote.get(receipt.attempt, ()))
+                self.take(sum(file.size for file in receipt.outputs if file.path not in remote), force=True)
+
+    def take(self, size: int, *, force: bool) -> bool:
+        with self._lock:
+            if self._left is not None:
+                if size > self._left and not force:
+                    return False
+                self._left = max(0, self._left - size)
+            return True
+
+
+class Collector:
+    """Can start from nothing at any time: what the journal already has is passed over."""
+
+    def __init__(
+        self,
+        backend: Backend,
+        job: JobRecord,
+        recorder: Recorder,
+        downloads: Downloads,
+        collected: Callable[[Receipt], None],
+    ) -> None:
+        self._backend, self._name, self._recorder = backend, job.name, recorder
+        self._phases = frozenset(job.phases)
+        self._downloads, self._collected = downloads, collected
+        self._offset, self._digest = 0, hashlib.sha256()
+        self._fetched: dict[str, bool] = {}
+        self._stopped_remote: tuple[str, ...] = ()
+        self._next_try, self._failures = 0.0, 0
+        self.manifest: Manifest | None = None
+        #: The attempt that has begun and not ended.
+        self.running: Event | None = None
+        #: The receipt of an attempt that something stopped. Only the job's end tells what that was.
+        self.stopped: Receipt | None = None
+        #: How many GPUs the worker found, once it has said.
+        self.gpus: int | None = None
+        self.receipts = 0
+        #: Whether the job has shown any sign of life.
+        self.heard = False
+
+    @property
+    def complete(self) -> bool:
+        return self.manifest is not None and self.manifest.events == self._digest.hexdigest()
+
+    def _read(self, path: str, offset: int = 0) -> bytes:
+        try:
+            return b"".join(self._backend.read(self._name, path, offset))
+        except FileNotFoundError:
+            return b""
+
+    def drain(self, *, ended: bool = False, last: bool = False) -> bool:
+        """Take what is new, and say whether anything was. On the `last` look, what fails is given up."""
+        if not ended and time.monotonic() < self._next_try:
+            return False
+        if self.manifest is None:
+            with suppress(ValueError):
+                self.manifest = parse_checked(Manifest, raw := self._read(MANIFEST_FILE))
+                self._recorder.write(f"jobs/{self._name}/{MANIFEST_FILE}", raw)
+        before = self._offset
+        for line in self._read(EVENTS_FILE, self._offset).splitlines(keepends=True):
+            try:
+                self._handle(parse_checked(Event, line), last)
+            except (ValueError, FileNotFoundError, DigestMismatch):
+                # Half a line, a damaged download or a file that is not visible yet: all may pass.
+                if line.endswith(b"\n"):
+                    self._failures += 1
+                    self._next_try = time.monotonic() + min(0.05 * 2**self._failures, 60)
+                break
+            self._offset += len(line)
+            self._digest.update(line)
+            self._failures = 0
+        self.heard = self.heard or self._offset > 0 or self.manifest is not None
+        if self.running is not None:
+            self._follow_log(self.running)
+        return self._offset > before
+
+    def _handle(self, event: Event, last: bool) -> None:
+        recorder = self._recorder
+        if event.machine is not None:
+            self.gpus = len(event.machine.gpus)
+            recorder.write(f"jobs/{self._name}/machine.json", encode(event.machine, indent=2))
+        elif event.text is not None:
+            recorder.observer.notice(event.text, event.phase)
+        elif event.phase not in self._phases or event.attempt is None:
+            raise EvidenceError(f"job {self._name} reports on {event.phase!r}, which it was not given")
+        elif any(receipt.attempt == event.attempt for receipt in recorder.phases[event.phase].receipts):
+            self.receipts += event.receipt is not None
+        elif event.receipt is None:
+            self.running = event
+            if recorder.phases[event.phase].status != "running":
+                recorder.attempt(event.phase, event.attempt, event.time)
+        else:
+            self._take(event.receipt, last)
+
+    def _take(self, receipt: Receipt, last: bool) -> None:
+        try:
+            remote = self._bring_home(receipt)
+        except (FileNotFoundError, DigestMismatch) as error:
+            if not last:
+                raise
+            cause = f"{error.filename or error} is missing" if isinstance(error, OSError) else error.message
+            lost = replace(
+                receipt, status="failed", failure="lost", reason=f"its files did not arrive whole: {cause}"
+            )
+            receipt, remote = (
+                self.with_log(replace(lost, outputs=(), withheld=(), metrics={}, expectations=())),
+                (),
+            )
+        self.running = None
+        if receipt.status == "cancelled" and receipt.bound is None:
+            self.stopped, self._stopped_remote = receipt, remote
+        else:
+            self.record(receipt, remote)
+
+    def record(self, receipt: Receipt, remote: tuple[str, ...] | None = None) -> None:
+        # The cache and catalog first: learning twice does no harm, and a crash in between would skip it.
+        self._collected(receipt)
+        self._recorder.receipt(receipt, self._stopped_remote if remote is None else remote)
+        self.receipts += 1
+
+    def with_log(self, receipt: Receipt) -> Receipt:
+        """The receipt, with as much of its log as came home."""
+        path = self._recorder.folder / receipt.folder / "log.txt"
+        return replace(receipt, log=describe_file(path, path.name) if path.is_file() else None)
+
+    def _bring_home(self, receipt: Receipt) -> tuple[str, ...]:
+        """Returns the outputs that stay with the backend."""
+        home = self._recorder.folder / receipt.folder
+        if receipt.log is not None:
+            followed = (home / "log.txt").is_file() and describe_file(
+                home / "log.txt", "log.txt"
+            ) == receipt.log
+            if not followed:
+                fetch(self._backend, self._name, f"{receipt.folder}/log.txt", receipt.log, home / "log.txt")
+            (home / "out").mkdir(exist_ok=True)
+        remote = []
+        for file in sorted(receipt.outputs, key=lambda file: (file.path not in _ALWAYS, file.size)):
+            path, target = f"{receipt.folder}/out/{file.path}", inside(home / "out", file.path)
+            if path not in self._fetched:
+                always = file.path in _ALWAYS or self._backend.local_path(self._name, path) is not None
+                self._fetched[path] = self._downloads.take(file.size, force=always)
+            if not self._fetched[path]:
+                remote.append(file.path)
+            elif not target.exists():
+                fetch(self._backend, self._name, path, file, target)
+        self._fetched.clear()
+        return tuple(sorted(remote))
+
+    def _follow_log(self, attempt: Event) -> None:
+        path = f"{attempt_folder(attempt.phase or '', attempt.attempt or 0)}/log.txt"
+        target, source = self._recorder.folder / path, self._backend.local_path(self._name, path)
+        with suppress(OSError):  # The receipt's digest decides; this copy is for those who watch.
+            if source is not None:
+                link_or_copy(source, target)
+                return
+            target.parent.mkdir(parents=True, exist_ok=True)
+            with open(target, "ab") as file:
+                file.writelines(self._backend.read(self._name, path, file.tell()))
+
+    def worker_log(self) -> Path:
+        """Fetch what the worker itself printed, which is nothing unless it has crashed."""
+        target, text = self._recorder.folder / "jobs" / self._name / WORKER_LOG, b""
+        with suppress(OSError):
+            for chunk in self._backend.read(self._name, WORKER_LOG):
+                text = (text + chunk)[-_WORKER_LOG_LIMIT:]
+            if text:
+                with replacing(target) as file:
+                    file.write(text)
+        return target

@@ -1,0 +1,137 @@
+"""Makes a new run's folder. It appears whole or not at all, and already locked."""
+
+from __future__ import annotations
+
+import os
+import subprocess
+import time
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from gpurun import __version__
+from gpurun.core.digests import read_chunks
+from gpurun.core.errors import UsageError
+from gpurun.core.files import DigestMismatch, inside, remove_tree, write_atomic, write_verified
+from gpurun.core.records import encode
+from gpurun.engine.bindings import Binding, remember
+from gpurun.engine.home import Home
+from gpurun.engine.recorder import Local, go_file, private, read_local, take_lock
+from gpurun.evidence.journal import PhaseState
+from gpurun.evidence.run import GitState, Header, Parent, Run
+from gpurun.plan.model import Origin, Plan
+
+
+@dataclass(frozen=True)
+class Lineage:
+    """How a new run is linked to an earlier one."""
+
+    parent: Run | None = None
+    note: str | None = None
+    #: The sources are the parent's own, so its git state holds for them.
+    stored: bool = False
+    pins: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
+
+
+def origin_of(plan: Plan) -> Origin:
+    if plan.origin is None:
+        raise UsageError("this plan does not say where its sources are", remedy="Compile its spec again.")
+    return plan.origin
+
+
+def _git_status(workdir: Path) -> tuple[GitState | None, list[str]]:
+    if not any((folder / ".git").exists() for folder in (workdir, *workdir.parents)):
+        return None, []
+    command = ["git", "--no-optional-locks", "status", "--porcelain=v2", "--branch"]
+    try:
+        result = subprocess.run(command, cwd=workdir, capture_output=True, errors="replace", check=True)
+    except (OSError, subprocess.CalledProcessError):
+        return None, []
+    lines = result.stdout.splitlines()
+    commit = next(line.split()[-1] for line in lines if line.startswith("# branch.oid"))
+    fields = {"1": 8, "2": 9, "u": 10}
+    changed = [line.split(" ", fields.get(line[0], 1))[-1] for line in lines if not line.startswith("#")]
+    return GitState(None if commit == "(initial)" else commit, not changed), changed
+
+
+def git_state(plan: Plan, lineage: Lineage) -> GitState | None:
+    """Raises if the spec wants a clean tree and this is none."""
+    if lineage.stored and lineage.parent is not None:
+        return lineage.parent.header.git
+    state, changed = _git_status(origin_of(plan).workdir)
+    if plan.evidence.clean_git and not (state and state.commit and state.clean):
+        cause = f"these differ from the commit: {', '.join(changed[:8])}" if changed else "there is no commit"
+        raise UsageError(f"evidence.clean_git is set, but {cause}", remedy="Commit your changes first.")
+    return state
+
+
+def _new_id(now: float) -> str:
+    return (
+        f"{time.strftime('%Y%m%d-%H%M%S', time.gmtime(now))}-{int(now % 1 * 1000):03d}{os.urandom(2).hex()}"
+    )
+
+
+def create_run(
+    home: Home, plan: Plan, bindings: Mapping[str, Binding], lineage: Lineage, git: GitState | None
+) -> tuple[Run, int]:
+    """The run, and the descriptor that holds its lock."""
+    origin, parent, now = origin_of(plan), lineage.parent, time.time()
+    run_id = _new_id(now)
+    header = Header(
+        run_id=run_id,
+        name=plan.name,
+        created=now,
+        gpurun=__version__,
+        lineage=parent.header.lineage if parent else run_id,
+        previous=Parent(parent.run_id, parent.plan.sources.digest, parent.plan.digest) if parent else None,
+        note=lineage.note,
+        git=git,
+        pins=lineage.pins,
+    )
+    workdir = origin.workdir
+    if lineage.stored and parent is not None:
+        workdir = _workdir_for_rerun(home, parent)
+    local = Local(str(workdir), {name: str(path) for name, path in origin.inputs.items()}, bindings)
+    for binding in bindings.values():
+        remember(home, binding)
+    folder = home.run_folder(run_id)
+    draft = folder.with_name(f".{run_id}")
+    private(draft).mkdir(parents=True)
+    lock = take_lock(draft)
+    try:
+        write_atomic(draft / "run.json", encode(header, indent=2))
+        write_atomic(draft / "plan.json", encode(plan))
+        write_atomic(private(draft) / "local.json", encode(local))
+        go_file(draft).touch()
+        for name, contents in origin.spec_files.items():
+            write_atomic(inside(draft / "spec", name), contents)
+        _snapshot(plan, origin.workdir, draft / "sources")
+        draft.rename(folder)
+    except BaseException:
+        os.close(lock)
+        remove_tree(draft)
+        raise
+    return Run(folder, header, plan, "running", dict.fromkeys(plan.phases, PhaseState()), {}, {}, ()), lock
+
+
+def _workdir_for_rerun(home: Home, parent: Run) -> Path:
+    """Where `evidence.copy` delivers: the parent's workdir if this machine still has it, else here."""
+    if parent.run_id in home.run_ids():
+        workdir = Path(read_local(home.run_folder(parent.run_id)).workdir)
+        if workdir.is_dir():
+            return workdir
+    return Path.cwd()
+
+
+def _snapshot(plan: Plan, workdir: Path, sources: Path) -> None:
+    sources.mkdir()
+    for entry in plan.sources.files:
+        try:
+            chunks = read_chunks(inside(workdir, entry.path))
+            write_verified(
+                sources / entry.path, chunks, entry.sha256, mode=0o755 if entry.executable else 0o644
+            )
+        except (DigestMismatch, FileNotFoundError):
+            raise UsageError(
+                f"{entry.path} has changed since the plan was made", remedy="Plan again."
+            ) from None

@@ -1,0 +1,291 @@
+"""Takes one job through the crash order: stage, start, collect, stop, settle. Each step can be repeated."""
+
+from __future__ import annotations
+
+import threading
+import time
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from typing import Literal
+
+from gpurun.backends.base import Backend, Cargo, Status
+from gpurun.core.errors import GpurunError, Interrupted, NoCapacityError, TransientError, UnavailableError
+from gpurun.core.phase import Failure
+from gpurun.core.receipt import Receipt
+from gpurun.core.text import log_tail
+from gpurun.engine.bindings import persist, poll_interval
+from gpurun.engine.budget import Budget
+from gpurun.engine.collector import Collector
+from gpurun.engine.recorder import Recorder
+from gpurun.evidence.journal import JobRecord
+from gpurun.worker.job import GRACE, TIME_LIMIT, Job, describe_bound
+
+End = Literal["finished", "lost", "stopped", "bound", "no_capacity", "unavailable", "error"]
+
+#: In polls: how long a backend may be out of reach before the run is left for `resume`.
+_PATIENCE = 300
+#: In polls: how long files may take to become visible once a job has ended.
+_SETTLING = 20
+_NOT_STARTED = Status("absent")
+
+
+@dataclass(frozen=True)
+class JobEnd:
+    end: End
+    reason: str | None = None
+    #: For `lost`: what the attempt that was running failed of.
+    failure: Failure = "lost"
+    bound: str | None = None
+    #: Why the job may still be running, and so keeps its reservation.
+    unconfirmed: str | None = None
+
+
+def _end_from(error: Exception) -> JobEnd:
+    if isinstance(error, OSError):
+        return JobEnd("error", f"{error.strerror}: {error.filename}" if error.filename else str(error))
+    kinds: dict[type, End] = {
+        Interrupted: "stopped",
+        NoCapacityError: "no_capacity",
+        UnavailableError: "unavailable",
+    }
+    end = next((end for kind, end in kinds.items() if isinstance(error, kind)), None)
+    return JobEnd(
+        end or "error", str(error) if isinstance(error, GpurunError) else f"internal error: {error!r}"
+    )
+
+
+@dataclass
+class Dispatch:
+    record: JobRecord
+    backend: Backend
+    recorder: Recorder
+    budget: Budget
+    collector: Collector
+    stopping: threading.Event
+    #: Called when a phase may have ended, so that jobs which wait for it can start.
+    progress: Callable[[], None]
+    _status: Status = _NOT_STARTED
+    _stopped: bool = False
+    _overdue: bool = False
+
+    def launch(
+        self,
+        pack: Callable[[], tuple[Job, Cargo, Mapping[str, str]]],
+        staging: threading.Lock,
+        wall_deadline: float | None,
+    ) -> JobEnd:
+        """For a job whose name and reservation are on record."""
+        try:
+            job, cargo, secrets = pack()
+            with staging:  # So that two jobs do not build one image, or upload one blob, side by side.
+                persist(self.backend, lambda: self.backend.stage(job, cargo))
+            if self.stopping.is_set():
+                raise Interrupted("stopped")
+            self._start(self._with_deadline(job, wall_deadline), secrets)
+        except Exception as error:
+            return self._close(_end_from(error))
+        return self.adopt()
+
+    def adopt(self) -> JobEnd:
+        """For a job that this or an earlier process may have started."""
+        if self.record.step == "named":
+            return self._close(JobEnd("lost", "its client ended before it was started"))
+        try:
+            self._follow()
+        except TransientError as error:
+            reason = f"lost contact with job {self.record.name}: {error.message}"
+            return JobEnd("unavailable", reason, unconfirmed=reason)
+        except Exception as error:
+            return self._close(_end_from(error))
+        return self._close(None)
+
+    def _with_deadline(self, job: Job, wall_deadline: float | None) -> Job:
+        offer = job.offer
+        if offer.queue is not None and job.allowance is not None:
+            own = time.time() + offer.queue + job.allowance
+            if wall_deadline is None or own < wall_deadline:
+                return replace(job, deadline=own, deadline_bound=job.allowance_bound)
+        return replace(job, deadline=wall_deadline, deadline_bound=(wall_deadline and "wall_time") or None)
+
+    def _start(self, job: Job, secrets: Mapping[str, str]) -> None:
+        soon = job.deadline is not None and (
+            job.allowance is None or job.deadline < time.time() + job.allowance
+        )
+        bound = job.deadline_bound if soon else job.allowance_bound
+        self.record = replace(
+            self.record, step="starting", started=time.time(), deadline=job.deadline, bound=bound
+        )
+        self.recorder.job(self.record)
+        tried = False
+
+        def start() -> None:
+            nonlocal tried
+            state = self.backend.poll(job.name).state if tried else "absent"
+            tried = True
+            if state == "unknown":
+                raise TransientError(f"cannot tell whether {job.name} was started")
+            if state == "absent":
+                self.backend.start(job.name, job, secrets, job.deadline)
+
+        persist(self.backend, start)
+
+    def _follow(self) -> None:
+        """Until everything is collected, or the job has ended and no more will come."""
+        interval = poll_interval(self.backend)
+        last_news = last_contact = time.monotonic()
+        ended_at = None
+        while True:
+            now = time.monotonic()
+            try:
+                self._look()
+                if self._status.state in ("ended", "absent"):
+                    ended_at = ended_at or now
+                last = ended_at is not None and now - ended_at >= self._settling(interval)
+                if self.collector.drain(ended=ended_at is not None, last=last):
+                    last_news = now
+                    self.progress()
+                if last or (self.collector.complete and (ended_at or not self._stopped_by_another())):
+                    return
+                last_contact = now
+            except TransientError:
+                if now - last_contact > max(_PATIENCE * interval, 30.0) or self.stopping.is_set():
+                    raise
+                time.sleep(min(max(now - last_contact, interval) / 2, 30.0))
+            # Short jobs are seen to end at once, and long ones cost few calls.
+            pause = min(max((now - (ended_at or last_news)) / 4, interval / 25), interval)
+            (time.sleep if self._stopped or ended_at else self.stopping.wait)(pause)
+
+    def _look(self) -> None:
+        deadline = self.record.deadline
+        late = deadline is not None and time.time() > deadline + (GRACE if self.collector.heard else 0)
+        status = self.backend.poll(self.record.name)
+        if (
+            status.state in ("queued", "running", "unknown")
+            and (self.stopping.is_set() or late)
+            and not self._stopped
+        ):
+            self._overdue = not self.stopping.is_set()
+            self._stop()
+            status = self.backend.poll(self.record.name)
+        if status.state == "unknown":
+            raise TransientError(status.detail or "the backend does not answer")
+        if self._stopped and status.state != "ended":
+            status = Status("ended", "stopped", started=self._status.started, ended=time.time())
+        if status.state == "queued" and status.detail and status.detail != self._status.detail:
+            self.recorder.observer.notice(f"{self.record.name} is queued: {status.detail}")
+        self._status = status
+
+    def _settling(self, interval: float) -> float:
+        if self._status.state == "absent":
+            return 0.0
+        if self._status.why == "exited" and self.record.offer.dedicated:
+            return max(_SETTLING * interval, 10.0)
+        return (_SETTLING if self.collector.manifest else 3) * interval
+
+    def _stopped_by_another(self) -> bool:
+        """Then the provider has yet to say why, and stopping the machine now would hide it."""
+        manifest = self.collector.manifest
+        return manifest is not None and manifest.end == "stopped" and not self._stopped
+
+    def _stop(self) -> None:
+        persist(self.backend, lambda: self.backend.stop(self.record.name))
+        self._stopped = True
+
+    def _judge(self) -> JobEnd:
+        manifest, status = self.collector.manifest, self._status
+        if manifest is not None and self.collector.complete and manifest.end != "stopped":
+            return JobEnd(manifest.end, manifest.reason, bound=manifest.bound)
+        detail = f": {status.detail}" if status.detail else ""
+        if self._overdue or status.why == "deadline":
+            bound = self.record.bound or TIME_LIMIT
+            if not self.collector.heard and bound != "wall_time":
+                return JobEnd("unavailable", f"{self.record.backend} had no machine ready in time{detail}")
+            return JobEnd("bound", f"stopped by {describe_bound(bound)}", bound=bound)
+        if self._stopped:
+            return JobEnd("stopped")
+        if status.why == "start_failed":
+            return JobEnd("unavailable", f"the job did not start on {self.record.backend}{detail}")
+        if status.why == "preempted":
+            return JobEnd("lost", f"its machine was preempted{detail}", "preempted")
+        if status.why == "host_oom":
+            return JobEnd("lost", f"its machine ran out of memory{detail}", "host_oom")
+        if manifest is not None and not self.collector.complete:
+            return JobEnd("lost", f"its {self.record.name}/events.jsonl did not arrive whole")
+        return JobEnd("lost", f"its worker or machine ended before it did{detail}")
+
+    def _close(self, failed: JobEnd | None) -> JobEnd:
+        """Stopping comes before anything that needs room on the disk."""
+        end = failed or self._judge()
+        manifest, status = self.collector.manifest, self._status
+        kept = (
+            self.record.offer.keep and manifest is not None and failed is None and not self.stopping.is_set()
+        )
+        if not kept and not self._stopped and self.record.step != "named":
+            try:
+                # A start that failed may have got as far as a machine, which the stop then hides.
+                status = self._status if failed is None or end.end == "no_capacity" else self._last_word()
+                self._stop()
+                if status.state not in ("ended", "absent"):
+                    status = replace(status, state="ended", ended=time.time())
+            except (GpurunError, OSError) as error:
+                end = replace(end, unconfirmed=f"teardown unconfirmed for job {self.record.name}: {error}")
+        if status.state == "absent" and self._has_run():
+            status = Status("ended", "lost")
+        try:
+            end = self._account(end)
+            if end.unconfirmed is None:
+                self._settle(status, end)
+        except (GpurunError, OSError) as error:
+            return replace(_end_from(error), unconfirmed=end.unconfirmed)
+        return end
+
+    def _last_word(self) -> Status:
+        with suppress(GpurunError):
+            return self.backend.poll(self.record.name)
+        return Status("unknown")
+
+    def _has_run(self) -> bool:
+        return (self.recorder.folder / "jobs" / self.record.name / "machine.json").exists()
+
+    def _account(self, end: JobEnd) -> JobEnd:
+        """Give the attempt that was cut short its receipt."""
+        if end.end in ("lost", "error", "unavailable") and self.record.step != "named":
+            with suppress(GpurunError):
+                said = log_tail(self.collector.worker_log(), 8)
+                end = replace(end, reason=f"{end.reason}; the worker said:\n{said}") if said else end
+        receipt = self.collector.stopped or self._unfinished()
+        if receipt is None:
+            return end
+        if end.end in ("stopped", "bound"):
+            receipt = replace(
+                receipt, status="cancelled", bound=end.bound, reason=end.reason or "stopped before its end"
+            )
+        else:
+            receipt = replace(receipt, status="failed", failure=end.failure, reason=end.reason)
+        self.collector.record(receipt)
+        return end
+
+    def _unfinished(self) -> Receipt | None:
+        for name in self.record.phases:
+            state, event = self.recorder.phases[name], self.collector.running
+            if state.attempt > max((receipt.attempt for receipt in state.receipts), default=0):
+                began = event.time if event else self.record.started or time.time()
+                seconds = max(0.0, (self._status.ended or time.time()) - began)
+                sources = self.recorder.plan.sources.digest
+                bare = Receipt(
+                    name, state.attempt, self.record.name, "failed", began, seconds, sources=sources
+                )
+                return self.collector.with_log(bare)
+        return None
+
+    def _settle(self, status: Status, end: JobEnd) -> None:
+        found = self.collector.gpus
+        gpus = self.record.offer.gpus if found is None else min(found, self.record.offer.gpus)
+        self.recorder.ballast.ensure(
+            lambda: self.budget.settle(self.record, status, self.collector.manifest, gpus)
+        )
+        self.record = replace(
+            self.record, step="settled", ended=status.ended or time.time(), detail=end.reason
+        )
+        self.recorder.job(self.record)

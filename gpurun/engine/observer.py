@@ -1,0 +1,21 @@
+"""How the engine tells its caller what is happening."""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+from gpurun.evidence.journal import PhaseState
+from gpurun.plan.model import Plan
+
+
+class Observer:
+    """Hears nothing, until a subclass overrides a method. Calls come from several threads."""
+
+    def began(self, run_id: str, plan: Plan, folder: Path) -> None:
+        pass
+
+    def changed(self, phase: str, state: PhaseState) -> None:
+        pass
+
+    def notice(self, text: str, phase: str | None = None) -> None:
+        pass

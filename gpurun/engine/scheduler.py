@@ -1,0 +1,320 @@
+"""Decides which job starts next, and what becomes of the phases of one that has ended."""
+
+from __future__ import annotations
+
+import queue
+import threading
+import time
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+
+from gpurun.backends.base import Backend, Cargo
+from gpurun.core.digests import FileEntry, digest_bytes
+from gpurun.core.errors import BoundError
+from gpurun.core.phase import Phase
+from gpurun.core.receipt import Receipt
+from gpurun.engine.budget import Allowance, Batch, Budget
+from gpurun.engine.cache import Cache
+from gpurun.engine.catalog import Catalog
+from gpurun.engine.collector import Collector, Downloads
+from gpurun.engine.dispatch import Dispatch, JobEnd
+from gpurun.engine.home import Home
+from gpurun.engine.outputs import output_file
+from gpurun.engine.packing import Packer, handed_on
+from gpurun.engine.recorder import Local, Recorder, go_file
+from gpurun.evidence.journal import JobRecord
+from gpurun.evidence.ledger import Ledger
+from gpurun.plan.model import PlannedJob
+from gpurun.worker.job import Job
+
+_TICK = 0.1
+
+
+def job_prefix(home: Home, run_id: str) -> str:
+    """A job's name is this and a number, so a name alone tells whose it is."""
+    return f"gr-{home.owner}-{digest_bytes(run_id.encode())[:10]}"
+
+
+@dataclass(frozen=True)
+class _Active:
+    dispatch: Dispatch
+    #: None: an earlier process started it.
+    planned: PlannedJob | None
+
+
+class Scheduler:
+    """Runs in the calling thread, with a thread for each active job."""
+
+    def __init__(
+        self,
+        home: Home,
+        recorder: Recorder,
+        local: Local,
+        backends: Mapping[str, Backend],
+        stopping: threading.Event,
+        wanted: Collection[str],
+    ) -> None:
+        """Of the pending phases, only the `wanted` are started."""
+        self._home, self._recorder, self._plan = home, recorder, recorder.plan
+        self._backends, self._stopping, self._wanted = backends, stopping, wanted
+        self._groups = self._plan.groups()
+        self._budget = Budget(
+            self._plan, recorder.header.run_id, Ledger(home.ledger(recorder.header.lineage))
+        )
+        self._cache, self._catalog, self._downloads = Cache(home), Catalog(home), Downloads(recorder)
+        self._packer = Packer(recorder, local, self._cache, self._catalog, self._output_file)
+        self._staging = {name: threading.Lock() for name in backends}
+        self._news: queue.SimpleQueue[tuple[str, JobEnd] | None] = queue.SimpleQueue()
+        self._active: dict[str, _Active] = {}
+        self._busy: set[str] = set()
+        #: By a planned job's first phase: how many of its offers had no capacity.
+        self._declined: dict[str, int] = {}
+        #: By phase: how many of its receipts are from before its retries began to count.
+        self._forgiven = {name: len(state.receipts) for name, state in recorder.phases.items()}
+        wall_time = self._plan.bounds.wall_time
+        self._deadline = None if wall_time is None else time.time() + wall_time
+        #: Every way in which a job, or the wish to start one, has ended badly.
+        self.troubles: list[JobEnd] = []
+
+    def run(self) -> None:
+        for record in list(self._recorder.jobs.values()):
+            if record.step != "settled":
+                self._spawn(record, None, Dispatch.adopt)
+        try:
+            while True:
+                if not self._stopping.is_set():
+                    self._start_what_can()
+                if not self._active:
+                    break
+                self._await_news()
+        except Exception:
+            # Most likely a full disk. Whatever it is, no job is left running unattended.
+            self._stopping.set()
+            while self._active:
+                if news := self._news.get():
+                    del self._active[news[0]]
+            raise
+        finally:
+            self._packer.discard()
+        for name, state in list(self._recorder.phases.items()):
+            if state.status in ("pending", "running"):
+                self._recorder.mark(name, "cancelled", "the run was stopped first")
+
+    def _await_news(self) -> None:
+        while True:
+            try:
+                news = self._news.get(timeout=_TICK)
+            except queue.Empty:
+                news = None
+                if not self._cancelled():
+                    continue
+            self._cancelled()
+            if news is not None:
+                self._job_ended(*news)
+            if self._news.empty():
+                return
+
+    def _cancelled(self) -> bool:
+        if not self._stopping.is_set() and not go_file(self._recorder.folder).exists():
+            self._stopping.set()
+        return self._stopping.is_set()
+
+    # Starting jobs
+
+    def _start_what_can(self) -> None:
+        while self._start_one():
+            pass
+
+    def _start_one(self) -> bool:
+        """Whether anything changed, so that another look is worth it."""
+        self._skip_blocked()
+        waiting = self._batches()
+        if len(self._active) >= self._plan.bounds.parallel:
+            return False
+        for batch in waiting:
+            if self._ready(batch):
+                try:
+                    self._launch(batch, [other for other in waiting if other is not batch])
+                except BoundError as error:
+                    if self._active:
+                        continue  # A job that ends gives back what it did not use.
+                    self._give_up(batch.phases, JobEnd("bound", error.message))
+                return True
+        return False
+
+    def _open(self, name: str) -> bool:
+        return self._recorder.phases[name].status == "pending" and name not in self._busy
+
+    def _batches(self) -> list[Batch]:
+        batches = (
+            Batch(job, tuple(self._plan.phases[n] for n in job.phases if n in self._wanted and self._open(n)))
+            for job in self._plan.jobs
+            if self._busy.isdisjoint(job.phases)
+        )
+        return [batch for batch in batches if batch.phases]
+
+    def _over(self, name: str) -> bool:
+        """A failure is final only once its job has ended, since a retry may follow it."""
+        state = self._recorder.phases[name]
+        return state.ended_well or (name not in self._busy and state.status not in ("pending", "running"))
+
+    def _broken(self, name: str) -> bool:
+        state = self._recorder.phases[name]
+        allowed = self._plan.phases[name].allow_failure and state.status in ("failed", "timeout")
+        return self._over(name) and not state.ended_well and not allowed
+
+    def _ready(self, batch: Batch) -> bool:
+        own = {phase.name for phase in batch.phases}
+        needed = {group for phase in batch.phases for group in phase.needs}
+        return all(name in own or self._over(name) for group in needed for name in self._groups[group])
+
+    def _skip_blocked(self) -> None:
+        culprit = cache(lambda group: next(filter(self._broken, self._groups[group]), None))
+        for name, phase in self._plan.phases.items():
+            if (
+                phase.needs
+                and self._open(name)
+                and (need := next(filter(None, map(culprit, phase.needs)), None))
+            ):
+                self._recorder.mark(name, "skipped", f"it needs {need}, which did not end well")
+
+    def _launch(self, batch: Batch, later: list[Batch]) -> None:
+        if self._deadline is not None and time.time() >= self._deadline:
+            raise BoundError(f"bounds.wall_time left no time for {batch.phases[0].name}")
+        recorder, planned = self._recorder, batch.planned
+        offer = planned.offers[self._declined.get(planned.phases[0], 0)]
+        name = f"{job_prefix(self._home, recorder.header.run_id)}-{len(recorder.jobs) + 1}"
+        names = tuple(phase.name for phase in batch.phases)
+
+        def record(allowance: Allowance) -> None:
+            recorder.job(JobRecord(name, planned.backend, names, offer, allowance.seconds))
+
+        again = any(job.started and not set(names).isdisjoint(job.phases) for job in recorder.jobs.values())
+        share = min(self._plan.bounds.parallel - len(self._active), 1 + sum(map(self._ready, later)))
+        allowance = self._budget.reserve(name, batch, offer, later, again=again, share=share, record=record)
+        retries_left = {
+            phase.name: phase.retries.count - self._failures(phase.name) for phase in batch.phases
+        }
+
+        def pack() -> tuple[Job, Cargo, Mapping[str, str]]:
+            passed = handed_on(batch.phases)
+            return (*self._packer.pack(recorder.jobs[name], batch, allowance, retries_left, passed), passed)
+
+        staging = self._staging[planned.backend]
+        self._spawn(recorder.jobs[name], planned, lambda job: job.launch(pack, staging, self._deadline))
+
+    def _spawn(
+        self, record: JobRecord, planned: PlannedJob | None, drive: Callable[[Dispatch], JobEnd]
+    ) -> None:
+        backend = self._backends[record.backend]
+        collector = Collector(backend, record, self._recorder, self._downloads, self._collected)
+        dispatch = Dispatch(
+            record,
+            backend,
+            self._recorder,
+            self._budget,
+            collector,
+            self._stopping,
+            lambda: self._news.put(None),
+        )
+        self._active[record.name] = _Active(dispatch, planned)
+        self._busy.update(record.phases)
+
+        def work() -> None:
+            try:
+                end = drive(dispatch)
+            except Exception as error:
+                end = JobEnd("error", unconfirmed=f"teardown unconfirmed for job {record.name}: {error!r}")
+            self._news.put((record.name, end))
+
+        threading.Thread(target=work, name=record.name, daemon=True).start()
+
+    def _collected(self, receipt: Receipt) -> None:
+        run_id = self._recorder.header.run_id
+        self._cache.keep(run_id, receipt, self._recorder.folder / receipt.folder / "out")
+        self._catalog.learn(run_id, receipt)
+
+    def _output_file(self, receipt: Receipt, file: FileEntry) -> Path:
+        backend = self._backends[self._recorder.jobs[receipt.job].backend]
+        return output_file(self._recorder.folder, receipt, file, backend)
+
+    # Jobs that have ended
+
+    def _failures(self, name: str) -> int:
+        """How many of the phase's retries are used up. Moving on to the next candidate uses none."""
+        recent = self._recorder.phases[name].receipts[self._forgiven[name] :]
+        return sum(r.failure is not None and not (r.startup and r.startup.outcome == "fail") for r in recent)
+
+    def _job_ended(self, name: str, end: JobEnd) -> None:
+        active = self._active.pop(name)
+        record, planned = active.dispatch.record, active.planned
+        self._busy.difference_update(record.phases)
+        phases = [self._plan.phases[name] for name in record.phases]
+        if end.unconfirmed:
+            # Nothing more is started beside a job that may still be running.
+            self._wanted = ()
+            self._give_up(phases, end)
+        elif end.end == "stopped" or (self._stopping.is_set() and end.end in ("lost", "no_capacity")):
+            pass
+        elif planned is None and end.end != "bound":
+            self._take_over(phases, record)
+        elif planned and end.end == "no_capacity":
+            tried = self._declined[planned.phases[0]] = self._declined.get(planned.phases[0], 0) + 1
+            if tried < len(planned.offers):
+                self._recorder.observer.notice(f"{end.reason}; trying {planned.offers[tried].machine}")
+            else:
+                self._give_up(phases, JobEnd("unavailable", end.reason))
+        elif planned and end.end in ("lost", "finished"):
+            self._declined.pop(planned.phases[0], None)
+            if not active.dispatch.collector.receipts:
+                self._blame(phases[0], record, end)
+            self._retry(phases, end)
+        else:
+            self._give_up(phases, end)
+
+    def _give_up(self, phases: Collection[Phase], end: JobEnd) -> None:
+        self.troubles.append(end)
+        for phase in phases:
+            if self._recorder.phases[phase.name].status in ("pending", "running"):
+                self._recorder.mark(
+                    phase.name, "cancelled", (end.reason or end.unconfirmed or "").partition("\n")[0]
+                )
+
+    def _take_over(self, phases: Collection[Phase], record: JobRecord) -> None:
+        """What an earlier client's job lost or left undone runs now, at no charge to its retries."""
+        for phase in phases:
+            state = self._recorder.phases[phase.name]
+            last = state.receipts[-1] if state.receipts else None
+            failed_itself = (
+                last and last.job == record.name and last.failure not in (None, "lost", "preempted")
+            )
+            if not state.ended_well and not failed_itself and phase.name in self._wanted:
+                self._forgiven[phase.name] = len(state.receipts)
+                if state.status != "pending":
+                    self._recorder.mark(phase.name, "pending", state.reason)
+
+    def _blame(self, phase: Phase, record: JobRecord, end: JobEnd) -> None:
+        """A machine lost before any attempt costs its first phase one, or it could be tried for ever."""
+        number = self._recorder.phases[phase.name].attempt + 1
+        receipt = Receipt(
+            phase.name,
+            number,
+            record.name,
+            "failed",
+            record.started or time.time(),
+            failure=end.failure,
+            reason=end.reason,
+            sources=self._plan.sources.digest,
+        )
+        self._recorder.receipt(receipt)
+
+    def _retry(self, phases: Collection[Phase], end: JobEnd) -> None:
+        for phase in phases:
+            receipt = self._recorder.phases[phase.name].receipt
+            if receipt is None or not phase.retries.covers(receipt.failure):
+                continue
+            ours = end.end == "lost" or receipt.failure == "lost"
+            if ours and self._failures(phase.name) <= phase.retries.count:
+                self._recorder.mark(phase.name, "pending", f"trying again: {receipt.reason}")

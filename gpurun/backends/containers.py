@@ -4,17 +4,20 @@ from __future__ import annotations
 
 import json
 import threading
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 from shlex import join, quote
 from typing import Any
 
 from gpurun.backends import images
-from gpurun.backends.base import Finding, Status
+from gpurun.backends.base import Settings, Status
 from gpurun.backends.shells import ScriptFailed, Shell
-from gpurun.core.errors import UnavailableError
+from gpurun.core.errors import UnavailableError, UsageError
+from gpurun.core.offer import Offer
+from gpurun.worker.host import ALIVE_FILE
 from gpurun.worker.job import GRACE, SECRETS_VARIABLE, WORKER_LOG, Job, command
+from gpurun.worker.locks import LOCK_FOLDER
 
 OPTIONS: Mapping[str, Mapping[str, Any]] = {
     "container": {"enum": ["docker", "podman"], "description": "Run phases in the spec's image."},
@@ -24,11 +27,9 @@ OPTIONS: Mapping[str, Mapping[str, Any]] = {
         "description": "Further arguments for `docker run` or `podman run`.",
     },
 }
-#: Time on the host, as an upper estimate, to create a container and to build an image.
-STARTUP = 10.0
-BUILD = 1200.0
-
-GPU_LOCKS = "/tmp/gpurun-locks"
+#: For a script in a job's folder. Testing the worker's lock is far quicker than asking Python or an engine.
+IF_RUNNING = f"""code=0; [ ! -e {ALIVE_FILE} ] || flock -sn -E 9 {ALIVE_FILE} true 2>/dev/null || code=$?
+[ $code != 9 ] || {{ echo running; exit; }}"""
 #: Memory for the worker itself, so that it is there to report a phase that goes over its own.
 _HEADROOM = 256 << 20
 #: The container's first process. The worker cannot be that, because its watchdog could not kill it.
@@ -55,6 +56,15 @@ class Engine:
     has_gpus: bool = False
 
 
+def adjust(offer: Offer, options: Mapping[str, Any]) -> Offer:
+    """A host's offer, as these options make it. An image is built before the job, while no GPU is held."""
+    if options.get("container"):
+        return replace(offer, on_host=False, startup=5.0, build=0.0, remote_build=offer.build)
+    if options.get("container_args"):
+        raise UsageError("`container_args` has no effect without `container`")
+    return offer
+
+
 def image_name(tag: str) -> str:
     return f"localhost/gpurun:{tag}"
 
@@ -63,7 +73,7 @@ def run_command(engine: Engine, root: str, job: Job, tag: str, extra: Sequence[s
     """Runs the job's worker in a container of the job's name, with its secrets on standard input."""
     hardware = job.hardware
     argv = [engine.program, "run", "--name", job.name, "--interactive", "--sig-proxy=false", "--pull=never"]
-    argv += ["--volume", f"{root}:{root}", "--volume", f"{GPU_LOCKS}:{GPU_LOCKS}", "--workdir", root]
+    argv += ["--volume", f"{root}:{root}", "--volume", f"{LOCK_FOLDER}:{LOCK_FOLDER}", "--workdir", root]
     argv += ["--security-opt", "label=disable", "--env", f"{SECRETS_VARIABLE}=-"]
     # The default of 64 MiB is too little for a data loader's workers.
     argv += ["--shm-size", str(hardware.memory or 8 << 30)]
@@ -75,8 +85,7 @@ def run_command(engine: Engine, root: str, job: Job, tag: str, extra: Sequence[s
         argv += ["--memory", str(hardware.memory + _HEADROOM)]
     if engine.has_gpus and any(name != "none" for name in hardware.gpu):
         argv += ["--gpus", "all"] if engine.program == "docker" else ["--device", "nvidia.com/gpu=all"]
-        # The driver speaks of the host's process ids, by which the worker tells strangers from its own.
-        argv += ["--env", "CUDA_VISIBLE_DEVICES", "--pid", "host"]
+        argv += ["--env", "CUDA_VISIBLE_DEVICES"]
     return [
         *argv,
         *extra,
@@ -92,11 +101,11 @@ def run_command(engine: Engine, root: str, job: Job, tag: str, extra: Sequence[s
 class Containers:
     """The part of a host's backend that differs when `container` is set. Files stay the backend's."""
 
-    def __init__(self, shell: Shell, options: Mapping[str, Any], notify: Callable[[str], None]) -> None:
-        self._shell = shell
+    def __init__(self, shell: Shell, settings: Settings) -> None:
+        self._shell, options = shell, settings.options
         self._program = str(options["container"])
         self._extra = [str(argument) for argument in options.get("container_args", ())]
-        self._notify = notify
+        self._notify = settings.notify
         self._engine: Engine | None = None
         self._building = threading.Lock()
         self._built: set[str] = set()
@@ -107,11 +116,8 @@ class Containers:
             self._engine = self._probe()
         return self._engine
 
-    def doctor(self) -> Finding:
-        try:
-            return Finding(self._program, True, f"version {self.engine().version} on {self._shell.place}")
-        except UnavailableError as error:
-            return Finding(self._program, False, error.message, error.remedy)
+    def describe(self) -> str:
+        return f"{self._program} {self.engine().version} on {self._shell.place}"
 
     def stage(self, root: str, job: Job, sources: Path) -> None:
         """Build the job's image if its tag is new, and note the tag for `start`."""
@@ -131,7 +137,7 @@ class Containers:
         script = f"""
             cd {folder}
             if [ -d launched ]; then exit; fi
-            mkdir -m 1777 {GPU_LOCKS} 2>/dev/null || :
+            mkdir -m 1777 {LOCK_FOLDER} 2>/dev/null || :
             printf '%s\\n' {quote(json.dumps(dict(secrets)))} | nohup {run} >>{WORKER_LOG} 2>&1 &
             while [ ! -d launched ] && kill -0 $! 2>/dev/null; do sleep 0.02; done
             # An earlier call, whose answer was lost, may be about to launch it.
@@ -149,11 +155,9 @@ class Containers:
             ) from None
 
     def poll(self, root: str, name: str) -> Status:
-        # Asking the engine takes a hundred times as long as testing the lock that the worker holds.
         script = f"""
             cd {quote(f"{root}/jobs/{name}")} 2>/dev/null && [ -d launched ] || {{ echo absent; exit; }}
-            code=0; [ ! -e alive ] || flock -sn -E 9 alive true 2>/dev/null || code=$?
-            if [ $code = 9 ]; then echo running; exit; fi
+            {IF_RUNNING}
             {self._inspect(name)}
             [ ! -e stopped ] || echo stopped"""
         state, *rest = self._shell.run(script).split()

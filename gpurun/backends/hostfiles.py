@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import threading
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from shlex import join, quote
 from typing import IO, Any
@@ -22,6 +22,8 @@ OPTIONS: Mapping[str, Mapping[str, Any]] = {
     "root": {"type": "string", "description": f"The host's folder for jobs. Default: `{DEFAULT_ROOT}`."},
     "python": {"type": "string", "description": "The host's Python, 3.10 or later. Default: `python3`."},
 }
+#: A subject, and a function that describes it or raises with the remedy.
+Check = tuple[str, Callable[[], str]]
 #: Exit codes of the scripts below.
 _NOT_FOUND = 44
 _DAMAGED = 45
@@ -63,6 +65,39 @@ class HostBackend(Backend):
         """A job's folder, quoted for a script."""
         return quote(str(inside(Path(self.root, "jobs"), name)))
 
+    def checks(self) -> Sequence[Check]:
+        raise NotImplementedError
+
+    def preflight(self) -> None:
+        for _, check in self.checks():
+            check()
+
+    def doctor(self) -> Sequence[Finding]:
+        return examine(self.checks())
+
+    def check_login(self) -> str:
+        for pause in (0.3, 1.0, None):
+            try:
+                return f"{self.shell.run('id -un').strip()} on {self.shell.place}"
+            except ScriptFailed as error:
+                raise UnavailableError(error.message, remedy="The host needs bash.") from None
+            except TransientError as error:
+                # Nothing runs yet, so a user would rather hear of it than wait.
+                if pause is None or self.settings.stopping.wait(pause):
+                    raise UnavailableError(error.message, remedy=error.remedy) from None
+        raise AssertionError
+
+    def check_python(self) -> str:
+        test = "import sys; print(sys.version.split()[0]); sys.exit(sys.version_info < (3, 10))"
+        try:
+            return f"{self.python} is {self.shell.run(join([self.python, '-S', '-c', test])).strip()}"
+        except ScriptFailed as error:
+            problem = "is older than 3.10" if error.code == 1 else "does not run"
+            raise UnavailableError(
+                f"{self.python} on {self.shell.place} {problem}",
+                remedy="Set the backend's `python` to 3.10 or later, or its `container`.",
+            ) from None
+
     def check_root(self) -> str:
         """Raises unless the root can be written, and creates nothing."""
         base = self.root.rpartition("/")[0]
@@ -100,7 +135,7 @@ class HostBackend(Backend):
         script = f"""
             mkdir -p {folder}; cd {folder}
             cat >.job.$$
-            [ "$(wc -c <.job.$$)" -eq {len(data)} ] || {{ rm .job.$$; exit {_DAMAGED}; }}
+            [ "$(wc -c <.job.$$)" -eq {len(data)} ] || {{ rm .job.$$; exit 1; }}
             if [ -e {JOB_FILE} ]; then rm .job.$$; else mv .job.$$ {JOB_FILE}; fi\n{then}"""
         return self.shell.run(script, lambda out: out.write(data))
 
@@ -126,7 +161,7 @@ class HostBackend(Backend):
         script = f"""
             {_DELETE}
             cd {quote(self.root)} 2>/dev/null || exit 0
-            delete blobs scratch
+            delete blobs scratch cache
             for run in checkpoints/*; do
                 for kept in {join(keep)}; do [ "$run" != "checkpoints/$kept" ] || continue 2; done
                 delete "$run"
@@ -181,5 +216,12 @@ _DELETE = (
 )
 
 
-def failed(subject: str, error: GpurunError) -> Finding:
-    return Finding(subject, False, error.message, error.remedy)
+def examine(checks: Iterable[Check]) -> list[Finding]:
+    """Up to the first check that fails, since each builds on those before it."""
+    findings = []
+    for subject, check in checks:
+        try:
+            findings.append(Finding(subject, True, check()))
+        except GpurunError as error:
+            return [*findings, Finding(subject, False, error.message, error.remedy)]
+    return findings

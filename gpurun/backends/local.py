@@ -6,10 +6,13 @@ import os
 import shutil
 import sys
 from collections.abc import Collection, Iterator, Mapping, Sequence
+from functools import cached_property
 from pathlib import Path
 from typing import Any, ClassVar
 
+from gpurun.backends import containers
 from gpurun.backends.base import Backend, Cargo, Finding, Status
+from gpurun.backends.shells import Shell
 from gpurun.core.digests import read_chunks
 from gpurun.core.errors import UnavailableError, UsageError
 from gpurun.core.files import inside, link_or_copy, remove_tree, write_atomic, write_verified
@@ -31,18 +34,23 @@ def host_offer(machine: str, hardware: Hardware) -> Offer:
 
 
 class LocalBackend(Backend):
-    OPTIONS: ClassVar[Mapping[str, Mapping[str, Any]]] = {}
+    OPTIONS: ClassVar[Mapping[str, Mapping[str, Any]]] = containers.OPTIONS
     POLL_INTERVAL = 0.1
 
     @property
     def _root(self) -> Path:
         return self.settings.folder
 
+    @cached_property
+    def _containers(self) -> containers.Containers | None:
+        wanted = self.settings.options.get("container")
+        return containers.Containers(Shell(self.settings.stopping), self.settings) if wanted else None
+
     def _job(self, name: str) -> Path:
         return inside(self._root / "jobs", name)
 
     def offers(self, hardware: Hardware) -> Sequence[Offer]:
-        return [host_offer("this machine", hardware)]
+        return [containers.adjust(host_offer("this machine", hardware), self.settings.options)]
 
     def preflight(self) -> None:
         for finding in self.doctor():
@@ -56,14 +64,21 @@ class LocalBackend(Backend):
                 link_or_copy(blob.path, target)
             elif not target.exists():
                 write_verified(target, read_chunks(blob.path), sha256, mode=0o444)
+        if self._containers:
+            self._containers.stage(str(self._root), job, cargo.sources)
 
     def start(self, name: str, job: Job, secrets: Mapping[str, str], deadline: float | None) -> None:
         folder = self._job(name)
-        if host.poll(folder).state == "absent":
+        if self._containers:
+            write_atomic(folder / JOB_FILE, encode(job))
+            self._containers.start(str(self._root), job, secrets)
+        elif host.poll(folder).state == "absent":
             write_atomic(folder / JOB_FILE, encode(job))
             host.start(command(str(self._root), job, sys.executable), folder, encode(dict(secrets)))
 
     def poll(self, name: str) -> Status:
+        if self._containers:
+            return self._containers.poll(str(self._root), name)
         status = host.poll(self._job(name))
         return Status(status.state, status.why, ended=status.ended)
 
@@ -74,7 +89,10 @@ class LocalBackend(Backend):
         return inside(self._job(name), path)
 
     def stop(self, name: str) -> None:
-        host.stop(self._job(name))
+        if self._containers:
+            self._containers.stop(str(self._root), name)
+        else:
+            host.stop(self._job(name))
 
     def remove(self, name: str) -> None:
         remove_tree(self._root / "scratch" / name)
@@ -93,4 +111,12 @@ class LocalBackend(Backend):
 
     def doctor(self) -> Sequence[Finding]:
         bash = shutil.which("bash")
-        return [Finding("bash", bash is not None, bash or "not on PATH", None if bash else "Install bash.")]
+        findings = [
+            Finding("bash", bash is not None, bash or "not on PATH", None if bash else "Install bash.")
+        ]
+        if bash and self._containers:
+            try:
+                findings.append(Finding("container", True, self._containers.describe()))
+            except UnavailableError as error:
+                findings.append(Finding("container", False, error.message, error.remedy))
+        return findings

@@ -13,7 +13,7 @@ SAMPLES_FILE = "samples.json"
 
 Mode = Literal["cold", "warm", "end_to_end"]
 Cause = Literal[
-    "value", "not_finite", "unwritten", "stale", "shape", "type", "mutation", "out_of_bounds", "check",
+    "value", "not_finite", "unstable", "shape", "type", "mutation", "out_of_bounds", "check",
     "thread", "tampering", "stream", "memoised", "load", "error", "crash", "hang",
 ]  # fmt: skip
 #: What became of a built-in fault. `same`: on this case it is the right answer.

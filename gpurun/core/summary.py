@@ -152,9 +152,9 @@ def _warnings(samples: Samples, variants: Mapping[str, Any], must_fail: Mapping[
             yield f"{name} changes torch's settings ({case_label(settings)}); they applied to it alone"
     for name, result in must_fail.items():
         if result["cause"] in _ACCIDENTS:
-            yield f"must_fail variant {name} gave no answer, so it does not test the oracle: {result['reason']}"
+            yield f"must_fail variant {name} gave no answer, which tests nothing: {result['reason']}"
     if samples.check and samples.kind == "benchmark":
-        yield "the check function passed on each case, but without a reference the timed outputs are unchecked"
+        yield "the check ran on each case, but without a reference the timed outputs go unchecked"
     elif samples.check and not must_fail and "rejected" not in _faults(samples).values():
         yield "the check has not shown that it can fail: add a must_fail variant"
     covered = [row.coverage for row in samples.cases if row.coverage]

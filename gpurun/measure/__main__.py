@@ -1,0 +1,48 @@
+"""`python -m gpurun.measure REQUEST.json`, as the worker runs it."""
+
+from __future__ import annotations
+
+import os
+import signal
+import sys
+from contextlib import closing
+from importlib import import_module
+from importlib.util import find_spec
+from pathlib import Path
+
+from gpurun.core.errors import EXIT_FAILED, EXIT_USAGE, GpurunError, UnavailableError
+from gpurun.core.records import decode, from_json
+from gpurun.measure.processes import Server
+from gpurun.measure.request import EXIT_UNAVAILABLE, Request
+from gpurun.measure.server import TORCH_REMEDY
+from gpurun.measure.supervisor import Supervisor, log
+
+
+def _profile(request: Request) -> int:
+    try:
+        if find_spec("torch") is None:
+            raise UnavailableError(f"torch is not installed for {sys.executable}. {TORCH_REMEDY}")
+        return int(import_module("gpurun.measure.profile").run(request))
+    except GpurunError as error:
+        log(" ".join(str(error).splitlines()))
+        return EXIT_UNAVAILABLE if isinstance(error, UnavailableError) else EXIT_FAILED
+
+
+def main(arguments: list[str]) -> int:
+    try:
+        (path,) = arguments
+        request = from_json(Request, decode(Path(path).read_bytes()))
+        out = Path(os.environ["GPURUN_OUT"]).absolute()
+    except (ValueError, OSError, KeyError) as error:
+        log(f"usage: GPURUN_OUT=FOLDER python -m gpurun.measure REQUEST.json ({error})")
+        return EXIT_USAGE
+    if request.kind == "profile":
+        return _profile(request)
+    # A timeout or a cancel then still leaves the cases that were finished.
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    with closing(Server()) as server:
+        return Supervisor(request, server).run(out)
+
+
+if __name__ == "__main__":
+    sys.exit(main(sys.argv[1:]))

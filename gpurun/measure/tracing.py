@@ -1,0 +1,54 @@
+"""What ran during a call, as torch's profiler saw it: through CUPTI on a GPU."""
+
+from __future__ import annotations
+
+import re
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+import torch
+
+
+@dataclass(frozen=True)
+class Activity:
+    """A kernel, copy or fill on a GPU, or an operator on a CPU. Times are microseconds."""
+
+    name: str
+    start: float
+    end: float
+
+
+def _short(name: str) -> str:
+    """A kernel's name without its template arguments and parameters."""
+    name = name.removeprefix("void ").replace("(anonymous namespace)::", "")
+    return re.split(r"[<(]", name)[0].strip()[:100] or name[:100]
+
+
+@contextmanager
+def traced(kind: str) -> Iterator[list[Activity]]:
+    """A list that holds the block's activities, in the order of their launches, once the block has ended.
+
+    It stays empty where CUPTI is missing or in another tool's use.
+    """
+    activities: list[Activity] = []
+    cuda = kind == "cuda"
+    if cuda and torch.profiler.ProfilerActivity.CUDA not in torch.profiler.supported_activities():
+        yield activities
+        return
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        profile = torch.autograd.profiler.profile(  # type: ignore[no-untyped-call]
+            use_device="cuda" if cuda else None, use_cpu=not cuda, use_kineto=True
+        )
+        with profile:
+            yield activities
+    wanted = torch.autograd.DeviceType.CUDA if cuda else torch.autograd.DeviceType.CPU
+    events = [event for event in profile.kineto_results.events() if event.device_type() == wanted]
+    zero = min((event.start_ns() for event in events), default=0)
+    for event in sorted(events, key=lambda event: (event.correlation_id(), event.start_ns())):
+        start, end = (event.start_ns() - zero) / 1e3, (event.end_ns() - zero) / 1e3
+        # An operator inside another is that one's own business.
+        if cuda or not activities or start >= activities[-1].end:
+            activities.append(Activity(_short(event.name()), start, end))

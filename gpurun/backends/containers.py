@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import json
-import threading
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -107,7 +106,6 @@ class Containers:
         self._extra = [str(argument) for argument in options.get("container_args", ())]
         self._notify = settings.notify
         self._engine: Engine | None = None
-        self._building = threading.Lock()
         self._built: set[str] = set()
 
     def engine(self) -> Engine:
@@ -122,10 +120,9 @@ class Containers:
     def stage(self, root: str, job: Job, sources: Path) -> None:
         """Build the job's image if its tag is new, and note the tag for `start`."""
         tag = images.tag(job.image, sources, job.sources)
-        with self._building:
-            if tag not in self._built:
-                self._build(job, sources, tag)
-                self._built.add(tag)
+        if tag not in self._built:
+            self._build(job, sources, tag)
+            self._built.add(tag)
         folder = quote(f"{root}/jobs/{job.name}")
         self._shell.run(f"mkdir -p {folder}; echo {tag} >{folder}/image")
 
@@ -197,7 +194,7 @@ class Containers:
         script = f"""
             command -v {self._program} >/dev/null || exit 127
             echo "$(id -u):$(id -g)"
-            nvidia-smi -L 2>/dev/null | grep -c '^GPU' || :
+            nvidia-smi --query-gpu=uuid --format=csv,noheader 2>/dev/null | grep -c '^GPU' || :
             {self._program} info --format '{{{{json .}}}}'"""
         where = f"{self._program} on {self._shell.place}"
         try:

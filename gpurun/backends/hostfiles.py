@@ -38,7 +38,6 @@ class HostBackend(Backend):
         self._shell: Shell | None = None
         self._root: str | None = None
         self._opening = threading.Lock()
-        self._uploading = threading.Lock()
         self._present: set[str] = set()
 
     def open_shell(self) -> Shell:
@@ -117,17 +116,15 @@ class HostBackend(Backend):
         return base
 
     def stage(self, job: Job, cargo: Cargo) -> None:
-        # One at a time, so that the cells of a sweep do not each send what they share.
-        with self._uploading:
-            if not (unknown := [digest for digest in cargo.blobs if digest not in self._present]):
-                return
-            script = f"""
-                mkdir -p {quote(self.root)}/{{blobs,jobs}}; chmod 700 {quote(self.root)}
-                cd {quote(self.root)}/blobs
-                for digest in {join(unknown)}; do [ -e "$digest" ] || echo "$digest"; done"""
-            if missing := self.shell.run(script).split():
-                self._upload({digest: cargo.blobs[digest] for digest in missing})
-            self._present.update(unknown)
+        if not (unknown := [digest for digest in cargo.blobs if digest not in self._present]):
+            return
+        script = f"""
+            mkdir -p {quote(self.root)}/{{blobs,jobs}}; chmod 700 {quote(self.root)}
+            cd {quote(self.root)}/blobs
+            for digest in {join(unknown)}; do [ -e "$digest" ] || echo "$digest"; done"""
+        if missing := self.shell.run(script).split():
+            self._upload({digest: cargo.blobs[digest] for digest in missing})
+        self._present.update(unknown)
 
     def put_job(self, job: Job, then: str = "") -> str:
         """Write `job.json` unless it is there, and go on with the script `then` in the job's folder."""
@@ -167,13 +164,8 @@ class HostBackend(Backend):
                 delete "$run"
             done
             rmdir checkpoints jobs "$PWD" 2>/dev/null || :"""
-        with self._uploading:
-            self._present.clear()
-            self.shell.run(script)
-
-    def close(self) -> None:
-        if self._shell:
-            self._shell.close()
+        self._present.clear()
+        self.shell.run(script)
 
     def _upload(self, blobs: Mapping[str, Blob]) -> None:
         script = f"""

@@ -76,9 +76,7 @@ class Step:
             return "ENV " + " ".join(f'{name}="{_literal(value)}"' for name, value in self.env.items())
         if self.kind == "path":
             return f'ENV PATH="{self.target}:$PATH"'
-        # A source is a pattern, and both ends pass through the builder's own quoting.
-        pattern = re.sub(r"[\[*?]", r"[\g<0>]", self.source)
-        return "COPY " + json.dumps([_word(pattern), _word(self.target)], ensure_ascii=False)
+        return "COPY " + json.dumps([_word(self.source), _word(self.target)], ensure_ascii=False)
 
 
 def base(image: Image) -> str:
@@ -116,7 +114,7 @@ def steps(image: Image) -> list[Step]:
 def dockerfile(image: Image, sources: Path) -> str:
     """`sources` is the snapshot, or the spec's workdir. Only the image's own Dockerfile is read."""
     head = _own_dockerfile(image, sources).rstrip() if image.dockerfile else f"FROM {base(image)}"
-    lines = [head, "USER root", *(step.instruction for step in steps(image)), "ENTRYPOINT []"]
+    lines = [head, "USER 0", *(step.instruction for step in steps(image)), "ENTRYPOINT []"]
     return "\n".join(lines) + "\n"
 
 
@@ -230,4 +228,7 @@ def _literal(value: str) -> str:
 
 
 def _word(path: str) -> str:
-    return re.sub(r"""[\\"'$]""", r"\\\g<0>", path)
+    """A path passes through the builder's own quoting, and then counts as a pattern."""
+    if re.search(r"[][*?\\]", path):
+        raise UsageError(f"an image builder would take {path!r} for a pattern", remedy="List its folder.")
+    return re.sub(r"""["'$]""", r"\\\g<0>", path)

@@ -76,9 +76,6 @@ class Shell:
                     code, errors.read().decode(errors="replace").replace("\r\n", "\n").strip()
                 )
 
-    def close(self) -> None:
-        """There is no connection to let go of."""
-
     def _command(self) -> list[str]:
         return list(_READER)
 
@@ -131,7 +128,7 @@ SSH_OPTIONS: Mapping[str, Mapping[str, Any]] = {
 
 
 class SshShell(Shell):
-    """Another machine. All scripts share one connection, which is opened again when it drops."""
+    """Another machine. Scripts share one connection, which reopens if it drops and closes when idle."""
 
     def __init__(self, stopping: threading.Event, options: Mapping[str, Any]) -> None:
         super().__init__(stopping)
@@ -141,7 +138,6 @@ class SshShell(Shell):
             if options.get(name) is not None:
                 self._given += [flag, os.path.expanduser(str(options[name]))]
         self._ssh: list[str] = []
-        self._own_master = False
         self._connected = False
         self._connecting = threading.Lock()
         # sshd allows ten sessions on a connection, unless it is told otherwise.
@@ -156,13 +152,6 @@ class SshShell(Shell):
                 self._connected = True
         with self._sessions:
             yield from super().stream(script, feed, long=long)
-
-    def close(self) -> None:
-        if self._connected and self._own_master:
-            self._connected = False
-            # `stop`, unlike `exit`, lets another gpurun's transfers on this connection finish.
-            stop = [*self._ssh, "-O", "stop", "--", self.place]
-            subprocess.run(stop, stdin=subprocess.DEVNULL, capture_output=True, check=False)
 
     def _command(self) -> list[str]:
         return [*self._ssh, "--", self.place, join(_READER)]
@@ -185,11 +174,10 @@ class SshShell(Shell):
         if known.get("serveraliveinterval", "0") == "0":
             wanted.append("ServerAliveInterval=10")
         # The user's own master may hold a login that took a second factor.
-        self._own_master = known.get("controlpath", "none") == "none"
-        if self._own_master:
+        if known.get("controlpath", "none") == "none":
             wanted.append(f"ControlPath={_socket_folder() / digest_json(done.stdout)[:16]}")
         if known.get("controlpersist", "no") == "no":
-            wanted.append("ControlPersist=60")
+            wanted.append("ControlPersist=30")
         wanted.append("ControlMaster=auto")
         return ["ssh", *self._given, *(f"-o{option}" for option in wanted)]
 

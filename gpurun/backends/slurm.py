@@ -12,7 +12,7 @@ import re
 import sys
 import threading
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from shlex import join, quote
 from typing import Any, ClassVar
@@ -27,6 +27,7 @@ from gpurun.core.gpus import ANY, NONE, satisfies, short_name
 from gpurun.core.offer import Offer
 from gpurun.core.phase import Hardware
 from gpurun.core.records import encode
+from gpurun.worker.host import PID_FILE
 from gpurun.worker.job import (
     BILLED_SINCE_VARIABLE,
     GRACE,
@@ -77,6 +78,7 @@ class _Row:
     started: float | None
     ended: float | None
     reason: str
+    seen: float
 
 
 class SlurmBackend(HostBackend):
@@ -266,32 +268,46 @@ class SlurmBackend(HostBackend):
         if row and row.state == "PENDING":
             if _HOPELESS.fullmatch(row.reason):
                 detail = f"Slurm would never start job {row.id}: {row.reason}. Ask for less time or hardware"
-                return Status("ended", "start_failed", f"{detail}, or for another partition.")
-            return Status("queued", detail=f"Slurm job {row.id} waits for: {row.reason}")
+                detail += ", or for another partition."
+                return Status("ended", "start_failed", detail, row.seen, row.seen)
+            # It may start and end before the next poll, and must not be charged for the wait then.
+            return Status("queued", detail=f"Slurm job {row.id} waits for: {row.reason}", started=row.seen)
         if row and row.state not in _ENDINGS:
             return Status("running", started=row.started)
-        files = self.shell.run(f"ls {self.folder(name)} 2>/dev/null || :").split()
+        listing = self.shell.run(
+            f"cd {self.folder(name)} 2>/dev/null && stat -c '%Y %n' -- * 2>/dev/null || :"
+        )
+        files = {line.split(" ", 1)[1]: float(line.split()[0]) for line in listing.splitlines()}
         if not ("slurm-id" in files or "launched" in files or (row and files)):
             return Status("absent")
-        status = _ENDINGS[row.state] if row else Status("ended", "lost", "Slurm no longer knows the job")
-        times = (row.started, row.ended) if row else (None, None)
+        status = self._ending(name, row, files)
+        if row:
+            return replace(status, started=row.started, ended=row.ended)
+        # Without accounting, Slurm forgets a job minutes after its end. The files' times are what is left.
+        if PID_FILE not in files:
+            return replace(status, started=max(files.values()), ended=max(files.values()))
+        return replace(status, started=files.get("launched"), ended=files.get(MANIFEST_FILE))
+
+    def _ending(self, name: str, row: _Row | None, files: Collection[str]) -> Status:
+        state = row.state if row else None
         if "stopped" in files:
-            status = Status("ended", "stopped")
-        elif MANIFEST_FILE in files:
-            # Slurm's own endings begin with a TERM, upon which the worker publishes.
-            status = status if row and row.state != "FAILED" else Status("ended", "exited")
-        elif row and row.state == "COMPLETED":
-            if time.monotonic() - self._first_seen_ended.setdefault(name, time.monotonic()) < _FILE_LAG:
-                return Status("running", detail="waiting for the shared file system", started=row.started)
-        elif "pid" not in files and (row is None or row.state == "FAILED"):
-            status = Status("ended", "start_failed", self._why_not_started(name))
-        return replace(status, started=times[0], ended=times[1])
+            return Status("ended", "stopped")
+        if state is None or state == "FAILED":
+            if MANIFEST_FILE in files:
+                return Status("ended", "exited")
+            if PID_FILE not in files:
+                return Status("ended", "start_failed", self._why_not_started(name))
+        elif state == "COMPLETED" and MANIFEST_FILE not in files:
+            since = self._first_seen_ended.setdefault(name, time.monotonic())
+            if time.monotonic() - since < _FILE_LAG:
+                return Status("running", detail="waiting for the shared file system")
+        return _ENDINGS[state] if state else Status("ended", "lost", "Slurm no longer knows the job")
 
     def _why_not_started(self, name: str) -> str:
         said = self.shell.run(f"tail -n 10 {self.folder(name)}/{WORKER_LOG} 2>/dev/null || :").strip()
         if said:
             return f"{said}\nThe nodes need Python 3.10 or later: check the backend's `python` and `setup`."
-        return f"the job left no log. The nodes have to share {self.root}: check the backend's `root`."
+        return f"the job left no log: it was cancelled in the queue, or the nodes do not share {self.root}"
 
     def _row(self, name: str) -> _Row | None:
         """One `squeue` answers a poll of each job, so a sweep burdens the controller like a single job."""
@@ -305,13 +321,14 @@ class SlurmBackend(HostBackend):
     def _squeue(self) -> dict[str, _Row]:
         script = """SLURM_TIME_FORMAT=%s squeue -h -a -u "$(id -un)" -t all -o '%j|%i|%T|%S|%e|%r'"""
         rows: dict[str, _Row] = {}
+        asked = time.time()
         for line in self._slurm(script).splitlines():
             if line.startswith(f"gr-{self.settings.owner}-"):
                 name, job_id, state, started, ended, reason = line.split("|", 5)
                 # A name is there twice only if two submissions crossed. The idle one ends at once.
                 if name not in rows or rows[name].state in _ENDINGS:
                     times = (float(text) if text.isdigit() else None for text in (started, ended))
-                    rows[name] = _Row(job_id, state, next(times), next(times), reason)
+                    rows[name] = _Row(job_id, state, next(times), next(times), reason, asked)
         return rows
 
     def stop(self, name: str) -> None:

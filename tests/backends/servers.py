@@ -1,0 +1,280 @@
+"""A real sshd, Slurm and Podman, each with a throwaway configuration and on loopback alone."""
+
+import getpass
+import os
+import re
+import shutil
+import signal
+import socket
+import subprocess
+import sys
+import tarfile
+import tempfile
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+
+import pytest
+
+from gpurun.backends.conformance.harness import family
+from tests.support.project import wait_for
+
+PATH = os.pathsep.join([os.environ["PATH"], "/usr/sbin", "/sbin"])
+
+
+def require(*programs, root=False):
+    """Skip where a server cannot run, except in CI, which has to have them all."""
+    missing = [program for program in programs if not shutil.which(program, path=PATH)]
+    if missing or (root and os.geteuid() != 0):
+        reason = (
+            f"needs {', '.join(missing)}: see .ci/servers"
+            if missing
+            else f"starting {programs[0]} needs root"
+        )
+        (pytest.fail if os.environ.get("CI") == "true" else pytest.skip)(reason)
+
+
+def free_port():
+    with socket.socket() as listener:
+        listener.bind(("127.0.0.1", 0))
+        return listener.getsockname()[1]
+
+
+def listening(port):
+    """The addresses, as the kernel writes them, on which something listens at this port."""
+    tables = [path for path in map(Path, ("/proc/net/tcp", "/proc/net/tcp6")) if path.exists()]
+    rows = [line.split() for table in tables for line in table.read_text().splitlines()[1:]]
+    return {row[1].split(":")[0] for row in rows if row[3] == "0A" and int(row[1].split(":")[1], 16) == port}
+
+
+@contextmanager
+def daemon(argv, log, ready, env=None):
+    with open(log, "ab") as out:
+        environment = {**os.environ, "PATH": PATH, **(env or {})}
+        process = subprocess.Popen(argv, stdin=subprocess.DEVNULL, stdout=out, stderr=out, env=environment)
+    try:
+        wait_for(lambda: process.poll() is not None or ready())
+        assert process.poll() is None, log.read_text()
+        yield process
+    finally:
+        for pid in family([process.pid]):
+            with suppress(ProcessLookupError):
+                os.kill(pid, signal.SIGKILL)
+        process.wait()
+
+
+def on_loopback(port):
+    def ready():
+        addresses = listening(port)
+        assert addresses <= {"0100007F"}
+        return addresses
+
+    return ready
+
+
+class Sshd:
+    """The machine `box` of the ssh config `self.config`. Its logins get `env`, and this Python."""
+
+    def __init__(self, folder, stack, env=None):
+        require("sshd", "ssh", "ssh-keygen")
+        self.folder, self.port = folder, free_port()
+        self.config, self.log = folder / "ssh_config", folder / "sshd.log"
+        for key in ("host", "user", "stranger"):
+            subprocess.run(["ssh-keygen", "-q", "-t", "ed25519", "-N", "", "-f", folder / key], check=True)
+        (folder / "known_hosts").write_text(f"[127.0.0.1]:{self.port} {(folder / 'host.pub').read_text()}")
+        (folder / "home").mkdir()
+        # Many people's logins print something, which must not end up in a download.
+        (folder / "home" / ".bashrc").write_text("echo Welcome\n")
+        env = {"HOME": folder / "home", "PATH": f"{Path(sys.executable).parent}:{PATH}", **(env or {})}
+        env |= {name: os.environ[name] for name in ("PYTHONPATH", "GPURUN_CACHE")}
+        (folder / "sshd_config").write_text(f"""
+            ListenAddress 127.0.0.1:{self.port}
+            HostKey {folder}/host
+            AuthorizedKeysFile {folder}/user.pub
+            AuthenticationMethods publickey
+            PidFile none
+            StrictModes no
+            UsePAM no
+            SetEnv {" ".join(f'"{name}={value}"' for name, value in env.items())}
+        """)
+        self.write_config(self.config)
+        if os.geteuid() == 0:
+            os.makedirs("/run/sshd", exist_ok=True)
+        argv = [shutil.which("sshd", path=PATH), "-D", "-e", "-f", folder / "sshd_config"]
+        self.process = stack.enter_context(daemon(argv, self.log, on_loopback(self.port)))
+        self.options = {"host": "box", "ssh_config": str(self.config)}
+
+    def write_config(self, path, **first):
+        path.write_text(f"""
+            Host box
+            {os.linesep.join(f"{key} {value}" for key, value in first.items())}
+            HostName 127.0.0.1
+            Port {self.port}
+            User {getpass.getuser()}
+            IdentityFile {first.get("IdentityFile", self.folder / "user")}
+            IdentitiesOnly yes
+            IdentityAgent none
+            UserKnownHostsFile {self.folder}/known_hosts
+            GlobalKnownHostsFile /dev/null
+        """)
+        return str(path)
+
+    @property
+    def logins(self):
+        return self.log.read_text().count("Accepted publickey")
+
+    def drop_connections(self):
+        """Cut every connection without a goodbye. Returns how many there were."""
+        children = Path(f"/proc/{self.process.pid}/task/{self.process.pid}/children").read_text().split()
+        for pid in children:
+            with suppress(ProcessLookupError):
+                os.kill(int(pid), signal.SIGKILL)
+        return len(children)
+
+
+class Slurm:
+    """One node that claims 16 CPUs and two GPUs, with no accounting."""
+
+    def __init__(self, folder, stack):
+        require("slurmctld", "slurmd", "munged", "sbatch", "unshare", root=True)
+        self.folder, self.env = folder, {"SLURM_CONF": str(folder / "slurm.conf")}
+        self.state, self.spool = folder / "state", folder / "spool"
+        self.state.mkdir()
+        self.spool.mkdir()
+        controller, node, munge = free_port(), free_port(), folder / "munge"
+        (folder / "munge.key").write_bytes(os.urandom(64))
+        (folder / "munge.key").chmod(0o600)
+        (folder / "gres.conf").write_text(
+            "Name=gpu Type=h100 File=/dev/null,/dev/zero Flags=nvidia_gpu_env\n"
+        )
+        settings = f"""
+            ClusterName=test
+            SlurmctldHost=localhost(127.0.0.1)
+            SlurmctldPort={controller}
+            SlurmdPort={node}
+            CommunicationParameters=NoCtldInAddrAny,NoInAddrAny
+            SlurmUser=root
+            AuthInfo=socket={munge}
+            StateSaveLocation={self.state}
+            SlurmdSpoolDir={self.spool}
+            SlurmctldPidFile={folder}/slurmctld.pid
+            SlurmdPidFile={folder}/slurmd.pid
+            ProctrackType=proctrack/linuxproc
+            TaskPlugin=task/none
+            MpiDefault=none
+            MailProg=/bin/true
+            SelectType=select/cons_tres
+            SelectTypeParameters=CR_CPU_Memory
+            DefMemPerCPU=1000
+            SlurmdParameters=config_overrides
+            SchedulerParameters=batch_sched_delay=0,sched_min_interval=0,sched_interval=1
+            PreemptType=preempt/partition_prio
+            PreemptMode=CANCEL
+            KillWait=5
+            ReturnToService=2
+            GresTypes=gpu
+            NodeName=localhost NodeAddr=127.0.0.1 CPUs=16 RealMemory=64000 Gres=gpu:h100:2
+            PartitionName=main Nodes=localhost Default=YES MaxTime=INFINITE
+            PartitionName=short Nodes=localhost MaxTime=2
+            PartitionName=urgent Nodes=localhost PriorityTier=2
+        """
+        (folder / "slurm.conf").write_text(re.sub(r"(?m)^ +", "", settings))
+        munged = ["munged", "--foreground", "--force", f"--socket={munge}", f"--key-file={folder}/munge.key"]
+        munged += [f"--pid-file={folder}/munge.pid", f"--seed-file={folder}/munge.seed", "--origin=127.0.0.1"]
+        stack.enter_context(daemon(munged, folder / "munged.log", munge.exists))
+        # Slurm binds to the address of the host's name, so the daemons get a host name of their own.
+        renamed = ["unshare", "--uts", "sh", "-c", 'hostname localhost && exec "$0" -D']
+        for program, port in (("slurmctld", controller), ("slurmd", node)):
+            log = folder / f"{program}.log"
+            stack.enter_context(daemon([*renamed, program], log, on_loopback(port), self.env))
+        wait_for(lambda: self.run("sinfo", "-h", "-p", "main", "-o", "%T") == "idle")
+        stack.callback(self.clear)
+
+    def run(self, *argv):
+        done = subprocess.run(argv, env={**os.environ, **self.env}, capture_output=True, text=True)
+        assert done.returncode == 0, done.stderr
+        return done.stdout.strip()
+
+    def jobs(self, *selection, fields="%j"):
+        return self.run("squeue", "-h", "-o", fields, *selection).splitlines()
+
+    def clear(self):
+        self.run("scancel", "--user", getpass.getuser())
+        wait_for(lambda: not self.jobs())
+
+
+class Podman:
+    """Podman with a store of its own and no network. `BASE` is made of this machine's Debian packages."""
+
+    BASE = "localhost/test-base"
+    PROGRAMS = "bash sh env cat mkdir chmod rm ls ln sleep python3"
+
+    def __init__(self, folder, stack):
+        require("podman", "runc", "/usr/bin/python3", root=True)
+        (folder / "storage.conf").write_text(
+            f'[storage]\ndriver = "overlay"\ngraphroot = "{folder}/store"\nrunroot = "{folder}/run"\n'
+        )
+        # What it takes where Podman itself runs in a container.
+        (folder / "containers.conf").write_text(f"""
+            [containers]
+            netns = "none"
+            default_ulimits = ["nofile=1024:1024", "nproc=1024:1024"]
+            log_driver = "k8s-file"
+            [engine]
+            runtime = "runc"
+            cgroup_manager = "cgroupfs"
+            events_logger = "none"
+            lock_type = "file"
+            tmp_dir = "{folder}/tmp"
+        """)
+        self.env = {
+            "CONTAINERS_CONF": f"{folder}/containers.conf",
+            "CONTAINERS_STORAGE_CONF": f"{folder}/storage.conf",
+        }
+        stack.callback(self._clear, folder)
+        self._pack_base(folder / "base.tar")
+        self.run("import", "--change", "ENV PATH=/usr/bin", folder / "base.tar", self.BASE)
+        (folder / "base.tar").unlink()
+
+    def run(self, *arguments):
+        argv = ["podman", *arguments]
+        done = subprocess.run(argv, env={**os.environ, **self.env}, capture_output=True, text=True)
+        assert done.returncode == 0, done.stderr
+        return done.stdout.strip()
+
+    def containers(self):
+        return self.run("ps", "--all", "--format", "{{.Names}}").split()
+
+    def _clear(self, folder):
+        self.run("rm", "--all", "--force", "--time", "0")
+        subprocess.run(["umount", folder / "store" / "overlay"], capture_output=True)
+        shutil.rmtree(folder / "store", ignore_errors=True)
+
+    def _pack_base(self, path):
+        """Like Ubuntu's: `python3` is externally managed and has no pip, and there is no `python`."""
+        python = Path("/usr/bin/python3").resolve()
+        library = Path("/usr/lib", python.name)
+        programs = [
+            python,
+            *(Path(shutil.which(name, path="/usr/bin:/bin")) for name in self.PROGRAMS.split()),
+        ]
+        linked = subprocess.run(
+            ["ldd", *programs, *library.glob("lib-dynload/*.so")], capture_output=True, text=True
+        )
+        shared = map(Path, set(re.findall(r"(/\S+) \(0x", linked.stdout)))
+        with tarfile.open(path, "w", dereference=True) as tar:
+            for file in [*programs, *shared, Path("/usr/share/python-wheels")]:
+                tar.add(file)
+            tar.add("/usr/bin/sh", "bin/sh")
+            tar.add(
+                library, filter=lambda member: None if re.search("/(config-|test$)", member.name) else member
+            )
+            scratch = tarfile.TarInfo("tmp")
+            scratch.type, scratch.mode = tarfile.DIRTYPE, 0o1777
+            tar.addfile(scratch)
+
+
+@contextmanager
+def started(server, *arguments):
+    # Not under pytest's folder, because these hold sockets, whose paths have to be short.
+    with tempfile.TemporaryDirectory(prefix="gr-", dir="/tmp") as folder, ExitStack() as stack:
+        yield server(Path(folder), stack, *arguments)

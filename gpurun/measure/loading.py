@@ -11,6 +11,7 @@ import time
 import traceback
 from collections.abc import Callable, Sequence
 from functools import reduce
+from importlib.abc import Loader
 from importlib.machinery import ModuleSpec, PathFinder
 from pathlib import Path
 from types import ModuleType
@@ -27,16 +28,31 @@ class LoadError(GpurunError):
     """A function that a spec names cannot be had."""
 
 
-class _Neighbours:
-    """Finds modules beside the files that a spec names, after all others: one may be called `cuda.py`."""
+class _Neighbours(Loader):
+    """Lets the files that a spec names import their neighbours by bare names, as scripts do.
+
+    It is asked last, since a neighbour may be called `cuda.py`, and it gives the module that a relative
+    import would, so that no file runs twice.
+    """
 
     def __init__(self) -> None:
-        self.folders: list[str] = []
+        #: Folder to package, the latest used last.
+        self.packages: dict[str, str] = {}
 
     def find_spec(
         self, name: str, path: Sequence[str] | None = None, target: ModuleType | None = None
     ) -> ModuleSpec | None:
-        return PathFinder.find_spec(name, self.folders) if path is None else None
+        for folder, package in reversed(self.packages.items()):
+            if path is None and PathFinder.find_spec(name, [folder]):
+                return ModuleSpec(name, self, loader_state=f"{package}.{name}")
+        return None
+
+    def create_module(self, spec: ModuleSpec) -> None:
+        importlib.import_module(spec.loader_state)
+
+    def exec_module(self, module: ModuleType) -> None:
+        assert module.__spec__
+        sys.modules[module.__name__] = sys.modules[module.__spec__.loader_state]
 
 
 _neighbours = _Neighbours()
@@ -69,31 +85,31 @@ def load(reference: str) -> Callable[..., Any]:
     return function
 
 
+def _finds(name: str, file: str) -> bool:
+    try:
+        spec = importlib.util.find_spec(name) if name.replace(".", "_").isidentifier() else None
+    except (ImportError, ValueError):
+        return False
+    return bool(spec and spec.origin and os.path.abspath(spec.origin) == file)
+
+
 def _import_file(path: Path) -> ModuleType:
-    """Import it under the name by which its neighbours would, so that it runs only once."""
+    """Import it by its dotted path if that leads to it, and else from a private package for its folder."""
     file = os.path.abspath(path)
-    if _neighbours not in sys.meta_path:
-        sys.meta_path.append(_neighbours)
-    _neighbours.folders = list(dict.fromkeys([os.path.dirname(file), *_neighbours.folders]))
-    dotted = ".".join(path.with_suffix("").parts)
-    for name in [dotted, path.stem] if (path.parent / "__init__.py").exists() else [path.stem, dotted]:
-        try:
-            spec = importlib.util.find_spec(name) if name.replace(".", "_").isidentifier() else None
-        except (ImportError, ValueError):
-            continue
-        if spec and spec.origin and os.path.abspath(spec.origin) == file:
-            return importlib.import_module(name)
-    name = f"gpurun_source_{digest_bytes(os.fsencode(path))[:12]}"
-    if name not in sys.modules:
-        spec = importlib.util.spec_from_file_location(name, file)
-        assert spec and spec.loader
-        sys.modules[name] = importlib.util.module_from_spec(spec)
-        try:
-            spec.loader.exec_module(sys.modules[name])
-        except BaseException:
-            del sys.modules[name]
-            raise
-    return sys.modules[name]
+    folder, name = os.path.dirname(file), ".".join(path.with_suffix("").parts)
+    if "." in path.stem:
+        raise ImportError("a Python file's name cannot hold a second dot")
+    if not _finds(name, file):
+        private = ModuleSpec(f"gpurun_sources_{digest_bytes(os.fsencode(path.parent))[:8]}", None)
+        private.submodule_search_locations = [folder]
+        sys.modules.setdefault(private.name, importlib.util.module_from_spec(private))
+        name = f"{private.name}.{path.stem}"
+    if "." in name:
+        _neighbours.packages.pop(folder, None)
+        _neighbours.packages[folder] = name.rpartition(".")[0]
+        if _neighbours not in sys.meta_path:
+            sys.meta_path.append(_neighbours)
+    return importlib.import_module(name)
 
 
 def _in_snapshot(file: str, root: str) -> bool:

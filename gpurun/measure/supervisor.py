@@ -160,9 +160,7 @@ class Supervisor:
     def _take(self, report: Report) -> None:
         old = self.samples
         if report.device and not old.device:
-            log(
-                f"{old.kind} of {len(old.variants)} variants, {len(self.cases)} cases, on {report.device.label}"
-            )
+            log(f"{old.kind} on {report.device.label}: {', '.join(old.variants)}")
         self.samples = replace(
             old,
             device=old.device or report.device,

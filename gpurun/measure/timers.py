@@ -109,7 +109,7 @@ class DeviceTimer:
 
     def _calibrate(self) -> None:
         """The events' own cost is what they read for a tiny kernel, less what CUPTI reads for it."""
-        probe = torch.zeros(1, device="cuda").zero_
+        probe = torch.zeros(1, device="cuda").neg_
         with_probe, without = self._typical(probe), self._typical(lambda: None)
         with traced("cuda") as activities:
             self._typical(probe)
@@ -128,6 +128,9 @@ class DeviceTimer:
             times += [watch.us] if watch.us is not None else []
         return median(times)
 
+    def _clock(self, cycles: int) -> int:
+        return round(cycles / max(1.0, float(1e3 * self._gate.elapsed_time(self._start)) - self.overhead_us))
+
     def take(self, call: Call, watch: Stopwatch) -> Any:
         cycles = int((watch.gate_us if watch.gated else _GATE) * self._mhz)
         self._flush()
@@ -136,6 +139,10 @@ class DeviceTimer:
         self._gate.record(self._stream)
         spin(cycles)  # type: ignore[no-untyped-call]
         self._start.record(self._stream)
+        if not watch.gated:
+            synchronize()
+            watch.mhz = self._clock(cycles)
+            self._start.record(self._stream)
         began = perf_counter_ns()
         result = call()
         self._end.record(self._stream)
@@ -145,10 +152,11 @@ class DeviceTimer:
         ended = perf_counter_ns()
         synchronize()
         watch.late_us = (perf_counter_ns() - ended) / 1e3
-        watch.mhz = round(cycles / max(1.0, 1e3 * self._gate.elapsed_time(self._start) - self.overhead_us))
+        if watch.gated:
+            watch.mhz = self._clock(cycles)
         watch.us = 1e3 * self._start.elapsed_time(self._end)
         if watch.gated and held:
-            watch.misses, watch.gate_us = 0, max(_GATE, 2 * host_us, 0.8 * watch.gate_us)
+            watch.misses, watch.gate_us = 0, max(_GATE, 2 * host_us, watch.gate_us / 2)
         elif watch.gated:
             watch.us, watch.misses = None, watch.misses + 1
             watch.gate_us = min(2.5 * max(watch.gate_us, host_us), 1e6)

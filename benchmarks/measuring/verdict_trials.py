@@ -1,0 +1,57 @@
+"""How often a kernel is called faster or slower than itself, and how often a 2% slowdown is found.
+
+    python benchmarks/measuring/verdict_trials.py [--trials 100] [--budget SECONDS] [--processes N]
+
+Each trial is one case of a single benchmark. The slowdown is planted only on a GPU.
+"""
+
+from __future__ import annotations
+
+import argparse
+import statistics
+import sys
+from collections import Counter
+
+from phases import first_gpu, run_phase
+
+from gpurun.core.phase import Measure, Variant
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--trials", type=int, default=100)
+    parser.add_argument("--budget", type=float, help="seconds of sampling, over all trials")
+    parser.add_argument("--processes", type=int)
+    options = parser.parse_args()
+    plain = Variant(call="planted.py:plain" if first_gpu() else "subjects.py:doubled")
+    variants = {"plain": plain, "same": plain}
+    if first_gpu():
+        variants["slowed"] = Variant(call="planted.py:slowed")
+    measure = Measure(
+        variants=variants,
+        inputs="subjects.py:vector",
+        reference="subjects.py:doubled",
+        cases={"trial": list(range(options.trials))},
+        baseline="plain",
+        budget=options.budget,
+        processes=options.processes,
+    )
+    metrics = run_phase("benchmark", measure)
+    if not metrics["passed"]:
+        sys.exit(metrics["reason"])
+    print(metrics["measured"], f"{metrics['processes']} processes, margin {metrics['margin']:.0%}.")
+    verdicts = {}
+    for name in list(variants)[1:]:
+        results = [row["results"][name] for row in metrics["cases"]]
+        verdicts[name] = Counter(result["verdict"] for result in results)
+        typical = {key: statistics.median(one[key] for one in results) for key in ("median_us", "speedup")}
+        width = statistics.median(one["speedup_high"] / one["speedup_low"] - 1 for one in results) / 2
+        print(f"{name}: {dict(verdicts[name])}; typically {typical['median_us']:.1f} us,", end=" ")
+        print(f"speed-up {typical['speedup']:.4f} +- {width:.2%}")
+    false_alarms = verdicts["same"]["faster"] + verdicts["same"]["slower"]
+    found = verdicts["slowed"]["slower"] if "slowed" in verdicts else options.trials
+    return false_alarms > 0.05 * options.trials or found < 0.9 * options.trials
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,68 @@
+"""A comparison of two runs, for a terminal and in Markdown."""
+
+from __future__ import annotations
+
+from collections import Counter
+
+from rich.console import Group, RenderableType
+
+from gpurun.evidence.compare import Change, Comparison
+from gpurun.report.charts import times
+from gpurun.report.comment import _block
+from gpurun.report.document import Block, Grid, Tone, Words, case_text
+from gpurun.report.results import _duration
+from gpurun.report.run import _blocks
+
+_TONES: dict[str, Tone] = {"faster": "good", "slower": "bad", "inconclusive": "warn"}
+_MOST_REMARKS = 20
+
+
+def _row(change: Change, first: bool) -> list[str | Words]:
+    low, high = change.speedup_low, change.speedup_high
+    return [
+        change.phase if first else "",
+        case_text(change.case) if first else "",
+        change.variant if change.was == change.variant else f"{change.was} → {change.variant}",
+        _duration(change.before_us),
+        _duration(change.after_us),
+        times(change.speedup),
+        "" if low is None or high is None else f"{times(low)[:-1]}–{times(high)[:-1]}",
+        Words(change.verdict + " (unchecked)" * (not change.checked), _TONES.get(change.verdict, "")),
+    ]
+
+
+def _remarks(texts: tuple[str, ...], tone: Tone) -> list[Block]:
+    rest = [f"… and {len(texts) - _MOST_REMARKS} more; --json lists them all"] * (len(texts) > _MOST_REMARKS)
+    return [Words(text, tone) for text in (*texts[:_MOST_REMARKS], *rest)]
+
+
+def _verdict(comparison: Comparison) -> Words:
+    tally = Counter(change.verdict for change in comparison.changes).most_common()
+    parts = [f"{number} {verdict}" for verdict, number in tally]
+    parts += [f"{len(comparison.broken)} broken"] * bool(comparison.broken)
+    if comparison.regressed:
+        return Words(f"Regression: {', '.join(parts)}.", "bad")
+    return Words(f"No regression found: {', '.join(parts)}.", "good")
+
+
+def _body(comparison: Comparison) -> list[Block]:
+    changes, blocks = comparison.changes, list[Block]()
+    blocks.append(Words(f"Before: {comparison.a}. After: {comparison.b}.", "quiet"))
+    if changes:
+        places = [(change.phase, change.case) for change in changes]
+        rows = [_row(change, i == 0 or places[i] != places[i - 1]) for i, change in enumerate(changes)]
+        header = ("Phase", "Case", "Variant", "Before", "After", "Speed-up", "95% interval", "Verdict")
+        skip = len({change.phase for change in changes}) == 1
+        blocks.append(Grid(header[skip:], [row[skip:] for row in rows], range(3 - skip, 7 - skip)))
+        margins = " or ".join(f"{margin * 100:g}%" for margin in sorted({one.margin for one in changes}))
+        blocks.append(Words(f"Within {margins} is equivalent.", "quiet"))
+    blocks += _remarks(comparison.notes, "warn") + _remarks(comparison.unmatched, "quiet")
+    return blocks + _remarks(comparison.broken, "bad")
+
+
+def render_comparison(comparison: Comparison) -> RenderableType:
+    return Group(*_blocks(*_body(comparison), _verdict(comparison)))
+
+
+def comparison_markdown(comparison: Comparison) -> str:
+    return "\n\n".join(map(_block, [_verdict(comparison), *_body(comparison)]))

@@ -101,7 +101,7 @@ class ModalBackend(Backend):
                 self._creating.pop(name).result()
                 creating, next_look = None, 0.0
             if time.monotonic() >= next_look:
-                asked, status = time.time(), self._status(name)
+                asked, status = time.time(), self.poll(name)
                 if status.detail == sandboxes.NEVER_SCHEDULED:
                     raise sandboxes.no_capacity(job)
                 if status.state in ("running", "ended"):
@@ -112,6 +112,10 @@ class ModalBackend(Backend):
                         self.settings.notify(f"Waiting for Modal to find {job.offer.machine}")
                         told = True
                 if time.monotonic() >= give_up:
+                    if status.state == "unknown":
+                        raise TransientError(
+                            status.detail or f"Modal does not say whether {name} has started"
+                        )
                     raise sandboxes.no_capacity(job)
                 next_look = min(give_up, time.monotonic() + self.POLL_INTERVAL)
             if creating is None:

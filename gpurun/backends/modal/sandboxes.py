@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Literal
 from gpurun.backends.base import Settings, Status
 from gpurun.backends.modal import entry, offers, sdk
 from gpurun.backends.modal.account import Account
-from gpurun.core.errors import NoCapacityError, TransientError, UnavailableError
+from gpurun.core.errors import NoCapacityError, TransientError
 from gpurun.core.text import printable
 from gpurun.worker.job import SCRATCH_VARIABLE, SECRETS_VARIABLE, Job, command
 
@@ -130,9 +130,17 @@ class Sandboxes:
         if status is None or status.state == "ended":
             return
         sandbox = self._found[name]
-        # Modal does not say how long a terminated Sandbox may go on, so the worker is asked first.
-        if status.state == "running" and _signal(sandbox) and sdk.until(gone, PUBLISHING):
-            return
+        if status.state == "running":
+            # Modal does not say how long a terminated Sandbox may go on, so the worker is asked first.
+            # The SDK keeps trying to reach one that has just ended, so the answer is not waited for.
+            asking = sdk.begin("signal the worker", lambda: _signal(sandbox))
+
+            def unheard() -> bool:
+                return asking.done() and (asking.exception() is not None or asking.result() != 0)
+
+            sdk.until(lambda: unheard() or gone(), PUBLISHING)
+            if gone():
+                return
         sdk.ask(f"terminate the Modal Sandbox {sandbox.object_id}", sandbox.terminate)
         if not sdk.until(gone, CONFIRMING):
             raise TransientError(
@@ -182,16 +190,9 @@ def no_capacity(job: Job) -> NoCapacityError:
     )
 
 
-def _signal(sandbox: modal.Sandbox) -> bool:
-    """Send TERM to the Sandbox's command. False: it is not there to be asked."""
-    script = f'kill -TERM "$(<{entry.PID_FILE})"'
-    try:
-        return (
-            sdk.ask("signal the worker", lambda: sandbox.exec("bash", "-c", script, timeout=10).wait(), 15)
-            == 0
-        )
-    except UnavailableError:
-        return False
+def _signal(sandbox: modal.Sandbox) -> int:
+    """Send TERM to the Sandbox's command. The exit code is not 0 if that has yet to start the worker."""
+    return sandbox.exec("bash", "-c", f'kill -TERM "$(<{entry.PID_FILE})"', timeout=10).wait()
 
 
 def _describe(status: modal.types.SandboxStatus) -> Status:

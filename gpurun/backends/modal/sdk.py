@@ -103,6 +103,9 @@ def _translate(doing: str, error: BaseException) -> BaseException:
         return error
     cause = printable(str(error)) or type(error).__name__
     message, words = f"could not {doing}: {cause}", cause.lower()
+    # A Volume has reported a missing file under either of these.
+    if isinstance(error, modal.NotFoundError | modal.InvalidError) and "no such file" in words:
+        return FileNotFoundError(cause)
     passing = (
         modal.ServiceError, modal.InternalError, modal.InternalFailure, modal.ConnectionError,
         modal.TimeoutError, modal.ExecutionError, modal.DataLossError, modal.ResourceExhaustedError,

@@ -48,10 +48,13 @@ class Store:
 
             try:
                 return {entry.path.rpartition("/")[2]: entry.size for entry in volume.listdir(self._at(path))}
-            except (modal.exception.NotFoundError, FileNotFoundError):
+            except modal.exception.NotFoundError:
                 return {}
 
-        return sdk.ask(f"list {path} on the Modal volume", listing)
+        try:
+            return sdk.ask(f"list {path} on the Modal volume", listing)
+        except FileNotFoundError:
+            return {}
 
     def read(self, path: str, offset: int = 0) -> Iterator[bytes]:
         """The SDK has no ranged read: what comes before `offset` is downloaded too, and dropped."""

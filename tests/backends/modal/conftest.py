@@ -1,6 +1,7 @@
 import os
 import secrets
 import shutil
+import subprocess
 
 import pytest
 
@@ -10,9 +11,12 @@ from tests.backends.modal.bench import Bench
 @pytest.fixture(scope="session")
 def modal_server(tmp_path_factory):
     """One for the process, since the SDK keeps its first connection for good."""
+    lacking = pytest.fail if os.environ.get("CI") == "true" else pytest.skip
     if not shutil.which("bwrap"):
-        (pytest.fail if os.environ.get("CI") == "true" else pytest.skip)("needs bubblewrap")
-    pytest.importorskip("modal_proto", reason="needs the `modal` extra")
+        lacking("needs bubblewrap")
+    trial = "bwrap --ro-bind / / --unshare-net --unshare-pid --proc /proc true"
+    if (result := subprocess.run(trial.split(), capture_output=True, text=True)).returncode:
+        lacking(f"bubblewrap cannot make a container here: {result.stderr}")
     from tests.fakes.modal_server import FakeModal
 
     with FakeModal(tmp_path_factory.mktemp("modal")) as server:

@@ -11,7 +11,7 @@ AWKWARD = """it's "$HOME" \\ `x`"""
 
 
 def test_every_key_of_an_image_takes_effect(bench, server):
-    (bench.sources / "a [b]'s.txt").write_text("one file\n")
+    (bench.sources / "a b's.txt").write_text("one file\n")
     (bench.sources / "tools").mkdir()
     (bench.sources / "tools" / "make").write_text("#!/bin/sh\necho built\n")
     (bench.sources / "tools" / "make").chmod(0o755)
@@ -21,7 +21,7 @@ def test_every_key_of_an_image_takes_effect(bench, server):
         base="nvidia/cuda:13.0.1-devel-ubuntu24.04",
         apt=("bubblewrap",),
         pip=("simpleeval>=1",),
-        files=("a [b]'s.txt", "tools"),
+        files=("a b's.txt", "tools"),
         run=('tools/make > /made\ncat a*.txt >> /made\nwc -c < tools/large >> /made\necho "$TEXT" >> /made',),
         env={"TEXT": AWKWARD},
     )

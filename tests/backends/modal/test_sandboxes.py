@@ -195,15 +195,16 @@ def test_no_capacity_leaves_nothing_behind(bench, server, how):
     assert bench.another().poll(f"gr-{bench.owner}-1").state == "absent"
 
 
-def test_time_in_the_queue_is_not_billed(bench, server, monkeypatch):
+def test_the_wait_for_a_machine_outlasts_an_outage_and_is_not_billed(bench, server, monkeypatch):
     monkeypatch.setattr(bench.backend, "POLL_INTERVAL", 0.02)
     card = server.faults.cards.pop("H100!")
     server.faults.scheduling_timeout = 600
     with ThreadPoolExecutor() as pool:
         starting = pool.submit(bench.start, "true", H100)
         wait_for(lambda: any("Waiting for Modal" in notice for notice in bench.notices))
+        server.faults.fail("SandboxGetStatus", Code.RESOURCE_EXHAUSTED, "rate limit exceeded")
         queued, looks = time.time(), server.calls["SandboxGetStatus"]
-        wait_for(lambda: server.calls["SandboxGetStatus"] > looks + 2)
+        wait_for(lambda: server.calls["SandboxGetStatus"] > looks + 3)
         server.faults.cards["H100!"] = card
         assert bench.ended(starting.result()).started > queued
 

@@ -210,7 +210,7 @@ class Volumes:
     async def VolumeRemoveFile2(self, request):
         volume = self._volume(request)
         path = volume.at(request.path)
-        require(path.exists(), f"No such file or directory: {request.path}", Status.NOT_FOUND)
+        require(path.exists(), "No such file or directory.")
         require(path != volume.folder and (request.recursive or not path.is_dir()), "Is a directory")
         remove_tree(path)
         return Empty()

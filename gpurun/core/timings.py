@@ -20,7 +20,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeGuard
 
 from gpurun.core.samples import CaseRecord, Device, Samples, Series, Timing, case_label
 from gpurun.core.stats import Ratio, difference, estimate, median, quantile, ratio, rounded
@@ -238,7 +238,7 @@ def unchecked_times(metrics: Mapping[str, Any]) -> list[tuple[Mapping[str, Any],
     return found
 
 
-def _are_times(values: Any) -> bool:
+def _are_times(values: Any) -> TypeGuard[list[float]]:
     return (
         isinstance(values, list)
         and bool(values)

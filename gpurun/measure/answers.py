@@ -228,10 +228,13 @@ class Answer:
         if not any(out and out.shape == got.shape and out.accepts(got) for out in self.outputs):
             self._as_argument(original).judge(got, f"argument {position}, which the reference leaves alone,")
 
-    def fates(self, outputs: list[Any]) -> dict[str, Fate]:
+    def fates(self, outputs: list[Any], args: Sequence[Any], mutates: Sequence[int]) -> dict[str, Fate]:
         """What the tolerance makes of the built-in faults, put in place of each of some right outputs."""
         fates: dict[str, Fate] = {}
-        for wanted, got in zip(self.outputs, outputs, strict=False):
+        pairs = list(zip(self.outputs, outputs or tensors_in([args[i] for i in mutates]), strict=False))
+        for position in sorted(set(self.changed) & set(mutates)):
+            pairs += zip(self.changed[position], tensors_in(args[position]), strict=True)
+        for wanted, got in pairs:
             if wanted is None or not got.numel():
                 continue
             for name, fault in faults_for(got, tensors_in(self._originals)).items():
@@ -255,5 +258,5 @@ def faults_for(output: torch.Tensor, inputs: Sequence[torch.Tensor]) -> dict[str
     if alike := [
         tensor for tensor in inputs if tensor.shape == output.shape and tensor.layout == torch.strided
     ]:
-        faults["input"] = alike[0].detach().to(output)
+        faults["input"] = (alike[0] if output.is_complex() else alike[0].real).detach().to(output)
     return {name: fault.expand(output.shape) for name, fault in faults.items()}

@@ -46,7 +46,7 @@ def obey(order: Order, send: Callable[[Report], None], board: Board) -> None:
         device = open_device(order.request.gpu_uuid)
         session = Session(order.request.measure, device, board)
         send(Report(device=replace(device, settings=session.watch.settings, threads=torch.get_num_threads())))
-        process = _Process(order, session)
+        process = Process(order, session)
         cases = expand(order.request.measure.cases)
         for position in range(order.first, len(cases)):
             tell(Report(record=process.measure(cases[position], position), notes=tuple(session.notes)))
@@ -68,7 +68,9 @@ def _forget_case() -> None:
     gc.collect()
 
 
-class _Process:
+class Process:
+    """What a process does on each case, and what it need not do again."""
+
     def __init__(self, order: Order, session: Session) -> None:
         self._order, self._session = order, session
         self._done = set(order.without)

@@ -24,7 +24,7 @@ def open_device(gpu_uuid: str | None) -> Device:
     if gpu_uuid is None:
         cache = _last_cache()
         return replace(host, cache_bytes=cache, flush_bytes=min(2 * cache, _MOST_FLUSHED))
-    if not torch.backends.cuda.is_built():  # type: ignore[no-untyped-call]
+    if not torch.version.cuda:
         raise UnavailableError(
             f"the phase has a GPU, but torch {torch.__version__} was built without CUDA.",
             remedy="Install a CUDA build of torch through the image's `pip` and `pip_index`.",

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
 
+from gpurun.core.phase import Variant
 from gpurun.core.samples import Coverage, Fate
 from gpurun.measure.arguments import Arguments, tensors_in
 from gpurun.measure.guards import banded_allocations
@@ -48,17 +50,14 @@ def examine(trial: Trial, contenders: Sequence[Contender], draws: int) -> tuple[
     """Check every contender on several draws. Returns the built-in faults' fates, and the inputs' traits."""
     fates: dict[str, Fate] = {}
 
-    def try_faults(outputs: list[Any]) -> None:
+    def try_faults(variant: Variant, outputs: list[Any]) -> None:
         if not fates and trial.answer:
-            fates.update(
-                trial.answer.fates(outputs or tensors_in([trial.arguments.values[i] for i in mutates]))
-            )
+            fates.update(trial.answer.fates(outputs, trial.arguments.values, variant.mutates))
 
     for contender in contenders:
-        mutates = contender.variant.mutates
         # The first call is left alone, since it may compile or capture. Its outputs are not trusted yet:
         # the second shows whether they came from memory that happened to hold the answer.
-        trial.call(contender, look=try_faults)
+        trial.call(contender, look=partial(try_faults, contender.variant))
         contender.right_on = None
         trial.call(contender, _between_bands(trial))
     first, (inputs, outputs) = trial.seed, _glimpses(trial)

@@ -14,7 +14,7 @@ from gpurun.core.errors import EXIT_FAILED, GpurunError, UsageError
 from gpurun.core.files import write_atomic
 from gpurun.core.phase import Variant
 from gpurun.core.records import encode
-from gpurun.core.samples import SAMPLES_FILE, CaseRecord, Check, Samples, case_label
+from gpurun.core.samples import SAMPLES_FILE, CaseRecord, Cause, Check, Samples, case_label
 from gpurun.core.summary import summarise
 from gpurun.core.timings import summarise_case
 from gpurun.measure.cases import expand
@@ -192,7 +192,7 @@ class Supervisor:
     def _blame(self, ending: Ending, position: int) -> None:
         if ending.step.who is None:
             raise _Stop(f"on {case_label(self.cases[position])}, the measuring process {ending}")
-        cause = "crash" if ending.stuck is None else "hang"
+        cause: Cause = "crash" if ending.stuck is None else "hang"
         self._fall(ending.step.who, position, Check(False, cause, f"it {ending}", repeat=ending.step.repeat))
 
     def _fall(self, who: Who, position: int, check: Check) -> bool:

@@ -8,8 +8,6 @@ from time import perf_counter_ns
 from typing import Any, Protocol
 
 import torch
-from torch.cuda import _sleep as spin
-from torch.cuda import synchronize
 
 from gpurun.core.samples import Device, Mode
 from gpurun.core.stats import median
@@ -17,6 +15,9 @@ from gpurun.measure.rejection import Rejected
 from gpurun.measure.tracing import traced
 
 Call = Callable[[], Any]
+# Bound here, before any variant is loaded.
+_cuda: Any = torch.cuda
+spin, synchronize, Event = _cuda._sleep, _cuda.synchronize, _cuda.Event
 #: The shortest gate, in microseconds. It also has to be long enough to read the clock from.
 _GATE = 120.0
 #: A variant synchronises if the host could not finish with it behind gates of this many growing lengths.
@@ -102,7 +103,7 @@ class DeviceTimer:
         self._flush = _flusher(device, mode)
         self._mhz = device.clock_mhz or 2000
         self._stream = torch.cuda.current_stream()
-        self._gate, self._start, self._end = (torch.cuda.Event(enable_timing=True) for _ in range(3))  # type: ignore[no-untyped-call]
+        self._gate, self._start, self._end = (Event(enable_timing=True) for _ in range(3))
         self.overhead_us = self.floor_us = 0.0
         self.traces = False
         self._calibrate()
@@ -122,7 +123,7 @@ class DeviceTimer:
 
     def _typical(self, call: Call) -> float:
         call()
-        watch, times = Stopwatch(), []
+        watch, times = Stopwatch(), list[float]()
         while len(times) < _CALIBRATION_CALLS:
             self.take(call, watch)
             times += [watch.us] if watch.us is not None else []
@@ -135,9 +136,9 @@ class DeviceTimer:
         cycles = int((watch.gate_us if watch.gated else _GATE) * self._mhz)
         self._flush()
         # Without work ahead of it, the first event would also count the gate's launch.
-        spin(int(30 * self._mhz))  # type: ignore[no-untyped-call]
+        spin(int(30 * self._mhz))
         self._gate.record(self._stream)
-        spin(cycles)  # type: ignore[no-untyped-call]
+        spin(cycles)
         self._start.record(self._stream)
         if not watch.gated:
             synchronize()
@@ -165,9 +166,9 @@ class DeviceTimer:
     def audit(self, call: Call, watch: Stopwatch, names: list[str]) -> Any:
         synchronize()
         with traced("cuda") as activities:
-            spin(int((2000 + 3 * watch.gate_us * watch.gated) * self._mhz))  # type: ignore[no-untyped-call]
+            spin(int((2000 + 3 * watch.gate_us * watch.gated) * self._mhz))
             result = call()
-            spin(1)  # type: ignore[no-untyped-call]
+            spin(1)
             synchronize()
         if len(activities) < 2 or not all("spin_kernel" in activities[i].name for i in (0, -1)):
             return result

@@ -14,6 +14,8 @@ from gpurun.core.errors import UsageError
 DEFAULT_RTOL = {"float64": 1e-10, "float32": 3e-5, "float16": 3e-3, "bfloat16": 2.4e-2}
 #: Typical magnitudes are taken from at most this many elements.
 _SAMPLE = 1 << 16
+#: Elements this many times larger than 1, and than the smallest, stand for infinity and set no scale.
+_MASK = 1e8
 
 
 def dtype_name(dtype: torch.dtype) -> str:
@@ -54,22 +56,28 @@ def choose(stated: Any, output: int, dtype: torch.dtype) -> Tolerance:
     )
 
 
+def _magnitudes(rows: torch.Tensor) -> torch.Tensor:
+    """Those of some elements that are not zero; a lone zero if there are none."""
+    some = rows.flatten()[:: rows.numel() // _SAMPLE | 1].abs()
+    some = some[some > 0]
+    return some if some.numel() else rows.new_zeros(1)
+
+
 def scale_of(rows: torch.Tensor) -> torch.Tensor:
     """For each row of an output, the size of the terms that may have cancelled in it.
 
-    With both signs present that is the root mean square, of the row or of the whole if that is larger.
-    With one sign it is the median magnitude, so that the tail of a peaked softmax is still checked.
+    With both signs present it is the largest of the row's root mean square, the whole output's, and a
+    quarter of the largest magnitude. With one sign it is the median magnitude, so that the tail of a
+    peaked softmax is still checked.
     """
     if not rows.numel():
         return rows.new_zeros(len(rows), 1)
-    low, high = rows.aminmax()
-    if not bool(low.isfinite() & high.isfinite()):
-        rows = rows.nan_to_num(0.0, 0.0, 0.0)
-        low, high = rows.aminmax()
+    low, high = map(float, rows.aminmax())
+    if not -_MASK < low <= high < _MASK:
+        ceiling = _MASK * max(1.0, float(_magnitudes(rows).min()))
+        rows = rows.where(rows.abs() < ceiling, 0.0)
+        low, high = map(float, rows.aminmax())
     if low < 0 < high:
-        each = torch.linalg.vector_norm(rows, dim=1, keepdim=True) / rows.shape[1] ** 0.5
-        scale: torch.Tensor = each.clamp(min=each.square().mean().sqrt())
-        return scale
-    some = rows.flatten()[:: rows.numel() // _SAMPLE | 1].abs()
-    some = some[some > 0]
-    return (some.median() if some.numel() else rows.new_zeros(())).expand(len(rows), 1)
+        each: torch.Tensor = torch.linalg.vector_norm(rows, dim=1, keepdim=True) / rows.shape[1] ** 0.5
+        return each.clamp(min=max(float(each.square().mean()) ** 0.5, -low / 4, high / 4))
+    return _magnitudes(rows).median().expand(len(rows), 1)

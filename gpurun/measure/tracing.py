@@ -7,8 +7,12 @@ import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from typing import Any
 
 import torch
+
+# torch.profiler.profile would import the whole of torch.compile, which takes seconds.
+_autograd: Any = torch.autograd
 
 
 @dataclass(frozen=True)
@@ -34,17 +38,17 @@ def traced(kind: str) -> Iterator[list[Activity]]:
     """
     activities: list[Activity] = []
     cuda = kind == "cuda"
-    if cuda and torch.profiler.ProfilerActivity.CUDA not in torch.profiler.supported_activities():
+    if cuda and _autograd.ProfilerActivity.CUDA not in _autograd._supported_activities():
         yield activities
         return
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        profile = torch.autograd.profiler.profile(  # type: ignore[no-untyped-call]
+        profile = _autograd.profiler.profile(
             use_device="cuda" if cuda else None, use_cpu=not cuda, use_kineto=True
         )
         with profile:
             yield activities
-    wanted = torch.autograd.DeviceType.CUDA if cuda else torch.autograd.DeviceType.CPU
+    wanted = _autograd.DeviceType.CUDA if cuda else _autograd.DeviceType.CPU
     events = [event for event in profile.kineto_results.events() if event.device_type() == wanted]
     zero = min((event.start_ns() for event in events), default=0)
     for event in sorted(events, key=lambda event: (event.correlation_id(), event.start_ns())):

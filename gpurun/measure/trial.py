@@ -69,13 +69,10 @@ class Session:
         if not self.check and not (self.inputs and self.reference):
             raise UsageError("an oracle needs `inputs` and `reference`, or `check`")
         self.watch = Watch(cuda=device.kind == "cuda")
-        self._wait = torch.cuda.synchronize if device.kind == "cuda" else lambda: None
+        #: Returns once the device is idle, on every stream.
+        self.wait: Callable[[], None] = torch.cuda.synchronize if device.kind == "cuda" else lambda: None
         self._on_import: dict[str, dict[str, Any]] = {}
         self._shown: set[Who] = set()
-
-    def wait(self) -> None:
-        """Until the device is idle, on every stream."""
-        self._wait()
 
     @contextmanager
     def turn(self, contender: Contender, doing: str, repeat: str | None = None) -> Iterator[None]:

@@ -38,7 +38,7 @@ _SETTINGS: dict[str, _Setting] = {
     ),
 }
 #: What a variant would replace to fool a timer or a comparison.
-_GUARDED = (
+_GUARDED: tuple[tuple[Any, str], ...] = (
     *((time, name) for name in ("perf_counter", "perf_counter_ns", "monotonic")),
     *((torch.cuda, name) for name in ("synchronize", "Event", "_sleep")),
     *((torch.cuda.Event, name) for name in ("record", "elapsed_time", "synchronize", "query")),

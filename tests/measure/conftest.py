@@ -1,0 +1,126 @@
+import json
+import os
+import subprocess
+import sys
+import tempfile
+import textwrap
+import types
+from dataclasses import dataclass
+
+import pytest
+
+from gpurun.core.phase import Measure, Variant
+from gpurun.core.records import encode
+from gpurun.core.samples import Samples
+from gpurun.core.summary import summarise
+from gpurun.measure.cases import expand
+from gpurun.measure.messages import Board, Order
+from gpurun.measure.request import Request
+
+
+def _gpu_uuid():
+    query = ["nvidia-smi", "--query-gpu=uuid", "--format=csv,noheader"]
+    return subprocess.check_output(query, text=True).split()[0]
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def device(request):
+    return request.param
+
+
+@pytest.fixture
+def measure(monkeypatch):
+    """Runs one process's work in this one, on functions given as objects. Returns the metrics."""
+    import torch
+
+    from gpurun.measure.child import Process
+    from gpurun.measure.device import open_device
+    from gpurun.measure.trial import Session
+
+    module = types.ModuleType("subjects_of_the_test")
+    monkeypatch.setitem(sys.modules, module.__name__, module)
+    monkeypatch.setattr(sys, "path", list(sys.path))
+
+    def name(function):
+        key = f"f{len(vars(module))}"
+        setattr(module, key, function)
+        return f"{module.__name__}:{key}"
+
+    def variant(given):
+        given = given if isinstance(given, dict) else {"call": given}
+        return Variant(**{key: name(value) if callable(value) else value for key, value in given.items()})
+
+    def run(variants, *, kind="oracle", device="cpu", must_fail=(), share=0.02, **settings):
+        settings = {key: name(value) if callable(value) else value for key, value in settings.items()}
+        spec = Measure(
+            variants={key: variant(value) for key, value in variants.items()},
+            must_fail={key: variant(value) for key, value in dict(must_fail).items()},
+            **{"baseline": next(iter(variants)), "mode": "warm", **settings},
+        )
+        with tempfile.TemporaryFile() as board:
+            found = open_device(_gpu_uuid() if device == "cuda" else None)
+            session = Session(spec, found, Board(board.fileno()))
+            process = Process(Order(Request(kind, spec), share=share), session)
+            records = tuple(process.measure(case, i) for i, case in enumerate(expand(spec.cases)))
+        keys = ("check", "reference", "baseline", "mode", "margin")
+        names = dict.fromkeys(variants, ""), records, dict.fromkeys(spec.must_fail, "")
+        notes = tuple(dict.fromkeys(session.notes))
+        return summarise(
+            Samples(kind, found, *names, notes=notes, **{key: getattr(spec, key) for key in keys})
+        )
+
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    yield run
+    torch.set_num_threads(threads)
+
+
+@dataclass
+class Ended:
+    code: int
+    log: str
+    metrics: dict
+    samples: dict
+
+    @property
+    def last_line(self):
+        return self.log.splitlines()[-1]
+
+
+class Phases:
+    """The harness as the worker runs it."""
+
+    def __init__(self, root):
+        self.root, self.out = root / "work", root / "out"
+        self.root.mkdir()
+
+    def write(self, name, text):
+        (self.root / name).parent.mkdir(parents=True, exist_ok=True)
+        (self.root / name).write_text(textwrap.dedent(text))
+
+    def start(self, kind, variants, *, env=None, request=None, **settings):
+        def variant(given):
+            return given if isinstance(given, Variant) else Variant(call=given)
+
+        settings["must_fail"] = {key: variant(value) for key, value in settings.get("must_fail", {}).items()}
+        spec = Measure({key: variant(value) for key, value in variants.items()}, **settings)
+        path = self.root.parent / "request.json"
+        path.write_bytes(encode(Request(kind, spec, **(request or {}))))
+        variables = {**os.environ, "GPURUN_OUT": str(self.out), "OMP_NUM_THREADS": "1", **(env or {})}
+        pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
+        return subprocess.Popen(
+            [sys.executable, "-m", "gpurun.measure", path], cwd=self.root, env=variables, **pipes
+        )
+
+    def finish(self, process):
+        log = process.communicate()[0]
+        stored = (json.loads((self.out / name).read_text()) for name in ("metrics.json", "samples.json"))
+        return Ended(process.returncode, log, *stored)
+
+    def run(self, *arguments, **options):
+        return self.finish(self.start(*arguments, **options))
+
+
+@pytest.fixture
+def phases(tmp_path):
+    return Phases(tmp_path)

@@ -1,0 +1,83 @@
+"""Getting a fresh VM ready to run the image."""
+
+from __future__ import annotations
+
+import os
+import subprocess
+import time
+from collections.abc import Callable
+
+from .cloud import Cloud
+from .layout import Order
+
+# A VM's first boot runs apt by itself, which holds the locks for a while.
+_APT = "apt-get -qq -y -o DPkg::Lock::Timeout=120"
+# needrestart would restart the service that runs the start-up script, and the agent with it.
+_QUIETLY = {"DEBIAN_FRONTEND": "noninteractive", "NEEDRESTART_SUSPEND": "1"}
+
+
+class StartError(Exception):
+    pass
+
+
+def prepare(order: Order, image: str, cloud: Cloud, say: Callable[[str], None]) -> None:
+    def insist(*commands: list[str], tries: int = 4, given: str = "") -> None:
+        for _ in range(tries):
+            failure = next(filter(None, (_failure(command, given) for command in commands)), None)
+            if failure is None:
+                return
+            time.sleep(order.tick)
+        raise StartError(failure)
+
+    # An unattended upgrade of Docker or of the driver would end the job.
+    _failure(["systemctl", "stop", "apt-daily.timer", "apt-daily-upgrade.timer"])
+    if _failure(["docker", "--version"]):
+        say("installing Docker")
+        # An update fails if any one source does, and Docker needs only Ubuntu's own.
+        insist(["sh", "-c", f"{_APT} update; {_APT} install docker.io"], tries=10)
+        if order.gpu:
+            insist(
+                ["nvidia-ctk", "runtime", "configure", "--runtime=docker"], ["systemctl", "restart", "docker"]
+            )
+    insist(["systemctl", "start", "docker"], ["docker", "info"], tries=20)
+    registry = image.partition("/")[0]
+    if registry.endswith("-docker.pkg.dev"):
+        login = ["docker", "login", "--username", "oauth2accesstoken", "--password-stdin", registry]
+        insist(login, given=cloud.token())
+    say(f"pulling {image}")
+    insist(["docker", "pull", "--quiet", image])
+    if order.gpu:
+        insist(["nvidia-smi", "--query-gpu=name", "--format=csv,noheader"], tries=40)
+
+
+def run_command(order: Order, image: str, root: str, variables: list[str], command: list[str]) -> list[str]:
+    """`--init` passes TERM on, and spares the worker from being the one process that KILL cannot end."""
+    argv = [
+        "docker",
+        "run",
+        "--name",
+        order.name,
+        "--init",
+        "--interactive",
+        "--user",
+        "0:0",
+        "--ipc",
+        "host",
+    ]
+    argv += ["--ulimit", "memlock=-1", "--volume", f"{root}:{root}", "--workdir", root, *order.docker]
+    for name in variables:
+        argv += ["--env", name]
+    return [*argv, "--entrypoint", command[0], image, *command[1:]]
+
+
+def _failure(command: list[str], given: str = "") -> str | None:
+    environment = {"HOME": "/root", **os.environ, **_QUIETLY}
+    try:
+        done = subprocess.run(
+            command, input=given.encode(), stdout=subprocess.PIPE, stderr=subprocess.STDOUT, env=environment
+        )
+    except OSError as error:
+        return f"`{command[0]}` cannot be run: {error.strerror}"
+    if done.returncode == 0:
+        return None
+    return f"`{' '.join(command)}` failed:\n{done.stdout.decode(errors='replace').strip()[-1200:]}"

@@ -1,0 +1,425 @@
+"""What the three backends share: everything but asking for a machine, looking at it and deleting it."""
+
+from __future__ import annotations
+
+import os
+import re
+import threading
+import time
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any, ClassVar
+
+from gpurun.backends import images
+from gpurun.backends.base import Backend, Cargo, Finding, Settings, Status
+from gpurun.backends.gcp import prices, secret_store
+from gpurun.backends.gcp.agent import layout
+from gpurun.backends.gcp.agent.layout import (
+    CLAIM,
+    EXIT,
+    LAUNCHED,
+    PLACED,
+    STAGED,
+    STOP,
+    VERDICT,
+    Order,
+    Record,
+)
+from gpurun.backends.gcp.api import Api, Json, metadata_url, require_sdk, root_url
+from gpurun.backends.gcp.builds import Registry
+from gpurun.backends.gcp.files import Files
+from gpurun.backends.gcp.storage import Bucket
+from gpurun.core.errors import GpurunError, Interrupted, NoCapacityError, TransientError, UnavailableError
+from gpurun.core.phase import slug
+from gpurun.core.records import encode
+from gpurun.worker.job import GRACE, JOB_FILE, Job, command
+
+Records = Mapping[str, Record]
+
+OWNER_LABEL, JOB_LABEL, RUN_LABEL = "gpurun-owner", "gpurun-job", "gpurun-run"
+#: Google acts on a run limit up to this late, and takes no shorter one.
+LATENESS = 30.0
+
+
+class NameTaken(Exception):
+    """Something that is not this job's has the name that it asked for."""
+
+
+@dataclass(frozen=True)
+class Request:
+    """A machine to ask for."""
+
+    job: Job
+    order: Order
+    image: str
+    labels: Mapping[str, str]
+    #: Seconds for the provider's own limit.
+    run_limit: int
+    zone: str
+    resource: str
+    #: The same for every try in this zone, so that Google acts on one only.
+    id: str
+
+
+class GcpBackend(Backend):
+    POLL_INTERVAL = 3.0
+    #: The backend's type, and the API that has its machines.
+    TYPE: ClassVar[str]
+    SERVICE: ClassVar[str]
+    #: Seconds that `stop` gives a job to publish, and Google to delete its machine.
+    PUBLISHING: ClassVar[float] = 180.0
+    DELETING: ClassVar[float] = 600.0
+
+    def __init__(self, settings: Settings) -> None:
+        super().__init__(settings)
+        self._connecting = threading.Lock()
+        self._connected: Api | None = None
+
+    def _zones(self, job: Job | None) -> Sequence[str]:
+        """Where to ask, in order. No job: where an image would be kept."""
+        raise NotImplementedError
+
+    def _region(self, job: Job | None) -> str:
+        return self._zones(job)[0].rpartition("-")[0]
+
+    def _tailored(self, order: Order) -> Order:
+        raise NotImplementedError
+
+    def _request(self, request: Request) -> None:
+        """Return once the machine is granted. Raise `NoCapacityError` only if it certainly is not."""
+        raise NotImplementedError
+
+    def _inspect(self, name: str, place: Record) -> Status:
+        """What Google says. `absent`: the request has not arrived, or was refused."""
+        raise NotImplementedError
+
+    def _destroy(self, name: str, place: Record | None) -> None:
+        """Return once nothing is billed. Without a place, find the machine by its labels."""
+        raise NotImplementedError
+
+    def _leave(self, place: Record) -> None:
+        """Delete what is left there free of charge."""
+
+    def _console(self, name: str, place: Record) -> str:
+        return ""
+
+    def _symptom(self, name: str, place: Record, records: Records, seen: Status) -> Status | None:
+        """The end of a job whose machine lives on and has reported nothing."""
+        if seen.state == "running" and seen.started:
+            age = time.time() - seen.started
+            if CLAIM not in records and age > place.data["startup"]:
+                return Status("ended", "start_failed", f"nothing was heard from the machine for {age:.0f} s")
+            if age > place.data["run_limit"] + LATENESS:
+                return Status("ended", "deadline", "the machine has outlived its deadline")
+        return None
+
+    def _names(self) -> Collection[str]:
+        """This owner's jobs that have a machine, or the remains of one."""
+        raise NotImplementedError
+
+    @property
+    def _api(self) -> Api:
+        with self._connecting:
+            self._connected = self._connected or Api(self._tick)
+            return self._connected
+
+    @cached_property
+    def _tick(self) -> float:
+        return float(os.environ.get("GPURUN_POLL_INTERVAL") or self.POLL_INTERVAL)
+
+    @property
+    def _project(self) -> str:
+        return self._account("project")
+
+    @cached_property
+    def _files(self) -> Files:
+        name = self._account("bucket").removeprefix("gs://").rstrip("/")
+        return Files(Bucket(self._api, name), self.settings.owner, self.TYPE)
+
+    def _account(self, option: str) -> str:
+        if value := self.settings.options.get(option):
+            return str(value)
+        raise UnavailableError(
+            f"the backend {self.settings.name} has no `{option}`",
+            remedy=f"Set `backends.{self.settings.name}.{option}` in your config file or in the spec.",
+        )
+
+    def _registry(self, job: Job | None) -> Registry:
+        files, region = self._files, self._region(job)
+        return Registry(
+            self._api, files.bucket, self.settings, self._project, region, files.home, self._pause
+        )
+
+    def _interrupt(self) -> None:
+        if self.settings.stopping.is_set():
+            raise Interrupted("stopped while the job was being started")
+
+    def _pause(self) -> None:
+        self.settings.stopping.wait(self._tick)
+        self._interrupt()
+
+    def _looks(self, seconds: float) -> Iterator[None]:
+        """Yields at once, and then every tick until the time is up."""
+        give_up = time.monotonic() + seconds
+        yield
+        while time.monotonic() < give_up:
+            time.sleep(self._tick)
+            yield
+
+    def _checks(self) -> Iterator[tuple[str, Callable[[], object]]]:
+        yield "Cloud Storage", lambda: self._files.bucket.check(f"{self._files.home}/")
+        yield f"{self.SERVICE}.googleapis.com", self._names
+
+    def preflight(self) -> None:
+        require_sdk()
+        self._account("project")
+        for _, check in self._checks():
+            check()
+
+    def stage(self, job: Job, cargo: Cargo) -> None:
+        image = self._built(job, cargo.sources) if job.offer.builds(job.image) else images.base(job.image)
+        self._files.upload(cargo.blobs, self._interrupt)
+        self._files.record(job.name, STAGED, image=image)
+
+    def _built(self, job: Job, sources: Path) -> str:
+        import tempfile
+
+        def upload_context(name: str) -> None:
+            with tempfile.NamedTemporaryFile() as file:
+                images.write_context(job.image, sources, file, job.sources)
+                file.flush()
+                self._files.bucket.upload(name, Path(file.name), None, self._interrupt)
+
+        return self._registry(job).ensure(images.tag(job.image, sources, job.sources), upload_context)
+
+    def start(self, name: str, job: Job, secrets: Mapping[str, str], deadline: float | None) -> None:
+        files = self._files
+        records = files.records(name)
+        if records.keys() & {PLACED, CLAIM, STOP}:
+            return
+        if STAGED not in records:
+            raise UnavailableError(f"{name} is not staged")
+        self._interrupt()
+        allowance = job.allowance or job.offer.time_limit
+        if allowance is None:
+            raise UnavailableError(f"{name} has no time limit", remedy="Give every phase a `timeout`.")
+        hidden, image = secret_store.payload(secrets), records[STAGED].data["image"]
+        run = re.sub(r"[^a-z0-9_-]", "-", job.run_id.lower())[:63]
+        labels = {OWNER_LABEL: self.settings.owner, JOB_LABEL: name, RUN_LABEL: run}
+        files.write(name, JOB_FILE, encode(job))
+        if secrets:
+            files.record(name, layout.SECRET)
+            life, reader = (
+                allowance + (job.offer.queue or 0) + 600,
+                self.settings.options.get("service_account"),
+            )
+            secret_store.store(self._api, self._project, name, hidden, labels, life, reader)
+        left = allowance if deadline is None else min(allowance, deadline - time.time())
+        run_limit = int(max(left - LATENESS, LATENESS))
+        order = self._order(name, job, image, allowance, deadline, bool(secrets))
+        self._place(Request(job, order, image, labels, run_limit, "", "", ""), records)
+        files.record(name, PLACED)
+
+    def _order(
+        self, name: str, job: Job, image: str, limit: float, deadline: float | None, secret: bool
+    ) -> Order:
+        # The worker ends its own phases a whole teardown before the limit. This is for one that hangs.
+        early = job.offer.teardown / 3 or -GRACE
+        order = Order(
+            name=name,
+            bucket=self._files.bucket.name,
+            home=self._files.home,
+            folder=self._files.folder(name),
+            run_id=job.run_id,
+            phases={task.phase.name: slug(task.phase.name) for task in job.tasks},
+            command=command(layout.ROOT, job),
+            image=image,
+            docker=[],
+            gpu=bool(job.offer.gpu),
+            spot=bool(self.settings.options.get("spot")),
+            secret=f"{secret_store.secret_name(self._project, name)}/versions/latest" if secret else None,
+            limit=limit - early,
+            deadline=None if deadline is None else deadline - early,
+            billed_from_request=False,
+            tick=self._tick,
+            storage_url=root_url("storage"),
+            secrets_url=root_url("secretmanager"),
+            metadata_url=metadata_url(),
+        )
+        return self._tailored(order)
+
+    def _place(self, request: Request, records: Records) -> None:
+        """Each place is written down before it is asked, so any later client knows where to look."""
+        import uuid
+
+        job, name, zones = request.job, request.order.name, list(self._zones(request.job))
+        place, refusals = layout.last_place(records), []
+        preferred = self.settings.options.get("instance_name") or name
+        zone, resource = zones[0], preferred
+        while True:
+            if place is None:
+                number = sum(key.startswith(layout.PLACE) for key in records)
+                limits = {"startup": max(job.offer.startup, 300), "run_limit": request.run_limit}
+                limits["keep"] = job.offer.keep
+                self._files.record(
+                    name,
+                    f"{layout.PLACE}{number:03d}",
+                    zone=zone,
+                    resource=resource,
+                    id=str(uuid.uuid4()),
+                    **limits,
+                )
+                if left := layout.last_place(records):
+                    self._leave(left)
+                records = self._files.records(name)
+                place = layout.last_place(records)
+                assert place
+            zone, resource = place.data["zone"], place.data["resource"]
+            try:
+                return self._request(replace(request, zone=zone, resource=resource, id=place.data["id"]))
+            except NameTaken:
+                if resource != preferred:
+                    raise UnavailableError(
+                        f"{zone} has a {resource} already, which is not this job's"
+                    ) from None
+                resource = f"{preferred[:54].rstrip('-')}-{uuid.uuid5(uuid.NAMESPACE_OID, name).hex[:8]}"
+            except NoCapacityError as error:
+                refusals.append(f"{zone}: {error.message}")
+                rest = zones[zones.index(zone) + 1 :] if zone in zones else zones
+                if not rest:
+                    raise NoCapacityError(
+                        "\n".join([f"no {job.offer.machine} is to be had:", *refusals]),
+                        remedy="Try later, or in other zones. For a quota, ask Google to raise it.",
+                    ) from None
+                self.settings.notify(f"no {job.offer.machine} in {zone}; trying {rest[0]}")
+                zone, resource = rest[0], preferred
+            self._interrupt()
+            place = None
+
+    def poll(self, name: str) -> Status:
+        try:
+            return self._status(name)
+        except TransientError as error:
+            return Status("unknown", detail=error.message)
+
+    def _status(self, name: str) -> Status:
+        records = self._files.records(name)
+        if not (place := layout.last_place(records)):
+            return Status("absent")
+        seen = self._inspect(name, place)
+        if seen.state in ("ended", "absent") and EXIT not in records:
+            # The machine may have reported, and gone, between the two looks.
+            records = self._files.records(name)
+        if seen.state == "absent" and not records.keys() & {PLACED, CLAIM}:
+            return Status("ended", "stopped", None, place.time, place.time) if STOP in records else seen
+        end = self._end(name, place, records, seen)
+        if end is None or (place.data["keep"] and end.why == "exited" and seen.state == "running"):
+            return seen
+        ended = seen.ended
+        if seen.started and ended and ended > seen.started:
+            ended = max(ended, seen.started + prices.LEAST_BILLED)
+        return replace(end, started=seen.started, ended=ended)
+
+    def _end(self, name: str, place: Record, records: Records, seen: Status) -> Status | None:
+        if VERDICT in records:
+            return Status("ended", records[VERDICT].data["why"], records[VERDICT].data["detail"])
+        told: Mapping[str, Any] = records[EXIT].data if EXIT in records else {}
+        gone = seen.state in ("ended", "absent")
+        if told and (told["why"] != "lost" or not seen.why):
+            end = Status("ended", told["why"], told.get("detail"))
+            if end.why != "start_failed":
+                return end
+        elif not gone:
+            if not (symptom := self._symptom(name, place, records, seen)):
+                return None
+            end = symptom
+        elif seen.why:
+            end = seen
+        elif STOP in records:
+            end = Status("ended", "stopped")
+        else:
+            end = Status("ended", "lost" if LAUNCHED in records else "start_failed", seen.detail)
+        detail = end.detail
+        if end.why == "start_failed":
+            with suppress(UnavailableError):
+                detail = "\n".join(filter(None, [detail, self._console(name, place)]))
+            detail = detail or "the machine left no word; check that its service account may use the bucket"
+        # An object's metadata holds 8 KiB.
+        detail = detail and detail.encode()[:5000].decode(errors="ignore")
+        self._files.record(name, VERDICT, why=end.why, detail=detail)
+        return Status("ended", end.why, detail)
+
+    def read(self, name: str, path: str, offset: int = 0) -> Iterator[bytes]:
+        return self._files.read(name, path, offset)
+
+    def stop(self, name: str) -> None:
+        records: Records = {}
+        # Trouble with the bucket must not keep a machine running.
+        with suppress(UnavailableError):
+            records = self._files.records(name)
+            if (place := layout.last_place(records)) and EXIT not in records:
+                self._files.record(name, STOP)
+                for _ in self._looks(self.PUBLISHING):
+                    records = self._files.records(name)
+                    if records.keys() & {EXIT, VERDICT} or LAUNCHED not in records:
+                        break
+                    if self._inspect(name, place).state != "running":
+                        break
+        self._destroy(name, layout.last_place(records))
+        if layout.SECRET in records:
+            secret_store.delete(self._api, self._project, name)
+
+    def _unconfirmed(self, what: str, cause: str) -> UnavailableError:
+        return UnavailableError(
+            f"{what} may still be billed: {cause}", remedy="Run `gpurun gc` to try again."
+        )
+
+    def remove(self, name: str) -> None:
+        records = self._files.records(name)
+        for key, record in records.items():
+            if key.startswith(layout.PLACE):
+                self._leave(record)
+        if layout.SECRET in records:
+            secret_store.delete(self._api, self._project, name)
+        self._files.remove(name)
+
+    def list(self) -> Sequence[str]:
+        return sorted({*self._files.jobs(), *self._names()})
+
+    def prune(self, keep: Collection[str]) -> None:
+        self._files.prune(keep)
+
+    def _mine(self, resource: Json, name: str | None = None) -> bool:
+        labels = resource.get("labels", {})
+        return labels.get(OWNER_LABEL) == self.settings.owner and name in (None, labels.get(JOB_LABEL))
+
+    def doctor(self) -> Sequence[Finding]:
+        def finding(subject: str, check: Callable[[], object], fine: str | None = None) -> Finding:
+            try:
+                result = check()
+            except GpurunError as error:
+                return Finding(subject, False, error.message, error.remedy)
+            return Finding(subject, True, fine or str(result))
+
+        found = [finding("SDK", require_sdk, "google-api-python-client is installed")]
+        if found[0].ok:
+            found.append(finding("credentials", lambda: self._api.identity))
+        found += [
+            finding("project", lambda: self._project),
+            finding("bucket", lambda: self._account("bucket")),
+        ]
+        if all(item.ok for item in found):
+            checks = [
+                *self._checks(),
+                ("Cloud Build and Artifact Registry (for images)", lambda: self._registry(None).check()),
+                ("Secret Manager (for secrets)", lambda: secret_store.check(self._api, self._project)),
+            ]
+            found += [finding(subject, check, "answers") for subject, check in checks]
+        return found
+
+    def close(self) -> None:
+        if self._connected:
+            self._connected.close()

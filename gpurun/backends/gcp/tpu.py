@@ -1,0 +1,214 @@
+"""Single-host TPU VMs, through queued resources. The API has no run limit, so the VM keeps its own."""
+
+from __future__ import annotations
+
+import math
+import time
+from collections.abc import Collection, Sequence
+from dataclasses import replace
+
+from gpurun.backends.base import Status
+from gpurun.backends.gcp import offers, options, startup
+from gpurun.backends.gcp.agent.layout import CLAIM, PLACED, STOP, Order, Record, timestamp
+from gpurun.backends.gcp.api import Json, Refusal, is_shortage, root_url
+from gpurun.backends.gcp.backend import LATENESS, GcpBackend, Request
+from gpurun.backends.gcp.credentials import SCOPE
+from gpurun.backends.gcp.prices import TPU_FAMILIES
+from gpurun.core.errors import NoCapacityError, UnavailableError
+from gpurun.core.offer import Offer
+from gpurun.core.phase import Hardware
+from gpurun.worker.job import Job
+
+_QUEUE = "tpu.projects.locations.queuedResources"
+_OPERATIONS = "tpu.projects.locations.operations"
+_WAITING = ("STATE_UNSPECIFIED", "CREATING", "ACCEPTED", "WAITING_FOR_RESOURCES", "PROVISIONING")
+#: Google refuses to delete a queued resource in these states, even by force.
+_BUSY = ("CREATING", "PROVISIONING", "SUSPENDING", "DELETING")
+#: google.rpc.Code: DEADLINE_EXCEEDED, RESOURCE_EXHAUSTED, INTERNAL, UNAVAILABLE.
+_TRY_ELSEWHERE = (4, 8, 13, 14)
+
+
+class TpuBackend(GcpBackend):
+    TYPE, SERVICE = "tpu", "tpu"
+    OPTIONS = {  # noqa: RUF012
+        **options.COMMON,
+        **options.VM,
+        "runtime": options.text("The TPU software version. Default: the one for the chip.", "^[-a-z0-9.]+$"),
+        "queue_minutes": {
+            "type": "number",
+            "minimum": 1,
+            "description": "How long a request may wait in each zone. Default: 30.",
+        },
+    }
+    ACCOUNT_OPTIONS = options.ACCOUNT
+
+    def offers(self, hardware: Hardware) -> Sequence[Offer]:
+        return [offers.tpu(hardware, self.settings.options)]
+
+    def _zones(self, job: Job | None) -> Sequence[str]:
+        return offers.tpu_zones(self.settings.options, job.offer.machine if job else "v5litepod-1")
+
+    def _region(self, job: Job | None) -> str:
+        # This region is TPU v4's alone, and has no Artifact Registry for everybody.
+        return super()._region(job).replace("us-central2", offers.DEFAULT_REGION)
+
+    def _tailored(self, order: Order) -> Order:
+        # libtpu opens the chips' devices and asks the metadata server for their layout.
+        return replace(order, docker=["--privileged", "--network", "host"])
+
+    def _parent(self, zone: str) -> str:
+        return f"projects/{self._project}/locations/{zone}"
+
+    def _path(self, place: Record) -> str:
+        return f"{self._parent(place.data['zone'])}/queuedResources/{place.data['resource']}"
+
+    def _request(self, request: Request) -> None:
+        parent = self._parent(request.zone)
+        path = f"{parent}/queuedResources/{request.resource}"
+        arguments = {"parent": parent, "queuedResourceId": request.resource, "requestId": request.id}
+        try:
+            operation = self._api.create(f"{_QUEUE}.create", **arguments, body=self._body(request, path))
+        except Refusal as refusal:
+            if refusal.shortage or "not found in zone" in refusal.said:
+                raise NoCapacityError(refusal.said) from None
+            raise
+        while operation and not operation.get("done"):
+            self._pause()
+            operation = self._api.call(f"{_OPERATIONS}.get", name=operation["name"])
+        error, told = (operation or {}).get("error"), False
+        # Waiting here is what lets a request that expires move on to the next zone.
+        while not error and (queued := self._api.find(f"{_QUEUE}.get", name=path)):
+            state = queued["state"]["state"]
+            if state == "FAILED" and CLAIM not in self._files.records(request.order.name):
+                error = _error(queued)
+            elif state not in _WAITING:
+                return
+            else:
+                if state == "WAITING_FOR_RESOURCES" and not told:
+                    self.settings.notify(f"waiting for a {request.job.offer.machine} in {request.zone}")
+                    told = True
+                self._pause()
+        if error and (error.get("code") in _TRY_ELSEWHERE or is_shortage(error.get("message", ""))):
+            raise NoCapacityError(error.get("message", "the request expired"))
+        if error:
+            raise UnavailableError(f"Google did not create the TPU in {request.zone}: {error.get('message')}")
+
+    def _body(self, request: Request, path: str) -> Json:
+        chosen, order, machine = self.settings.options, request.order, request.job.offer.machine
+        itself = f"{root_url('tpu')}v2/{path}?force=true"
+        order = replace(order, probe=f"{root_url('tpu')}v2/{path}-probe")
+        script = startup.startup_script(order, itself, watchdog=max(order.limit + LATENESS, LATENESS))
+        node = {
+            "acceleratorType": machine,
+            "runtimeVersion": chosen.get("runtime") or TPU_FAMILIES[offers.tpu_type(machine)[0]].runtime,
+            "labels": request.labels,
+            "metadata": {"startup-script": script, "shutdown-script": startup.SHUTDOWN_SCRIPT},
+            "networkConfig": {"enableExternalIps": True, **self._network()},
+        }
+        if account := chosen.get("service_account"):
+            node["serviceAccount"] = {"email": account, "scope": [SCOPE]}
+        wait = offers.tpu_queue(chosen)
+        if order.deadline is not None:
+            wait = max(min(wait, order.deadline - time.time()), 60)
+        return {
+            "tpu": {
+                "nodeSpec": [{"parent": self._parent(request.zone), "nodeId": request.resource, "node": node}]
+            },
+            "queueingPolicy": {"validUntilDuration": f"{math.ceil(wait)}s"},
+            **({"spot": {}} if chosen.get("spot") else {}),
+        }
+
+    def _network(self) -> dict[str, str]:
+        name = self.settings.options.get("network")
+        return options.network(name, self._project) if name else {}
+
+    def _inspect(self, name: str, place: Record) -> Status:
+        queued = self._api.find(f"{_QUEUE}.get", name=self._path(place))
+        state = queued["state"]["state"] if queued else None
+        if state in _WAITING:
+            return Status("queued", detail=f"{state.lower().replace('_', ' ')} in {place.data['zone']}")
+        # Google does not say when the node became ready. The first sign of it is the best there is.
+        records = self._files.records(name)
+        started = min((records[key].time for key in (CLAIM, PLACED) if key in records), default=None)
+        if state in ("ACTIVE", "SUSPENDING", "DELETING"):
+            return Status("running", started=started)
+        if queued and state == "FAILED" and started is None:
+            return Status("absent", detail=_error(queued).get("message"))
+        if queued:
+            taken = queued["state"].get("stateInitiator") == "SERVICE" and "spot" in queued
+            return Status("ended", "preempted" if taken else None, f"the queued resource is {state}", started)
+        verbs = self._operations(place)
+        if "create" not in verbs and started is None:
+            return Status("absent")
+        ended = verbs.get("delete")
+        if started is None and STOP in records:
+            started = ended
+        return Status("ended", None, None, started or place.time, ended)
+
+    def _operations(self, place: Record) -> dict[str, float]:
+        """When each kind of operation on the queued resource last ended well."""
+        suffix, found = "/" + self._path(place).split("/", 2)[2], {}
+        for operation in self._api.items(
+            f"{_OPERATIONS}.list", "operations", name=self._parent(place.data["zone"])
+        ):
+            about = operation.get("metadata", {})
+            if about.get("target", "").endswith(suffix) and "endTime" in about and "error" not in operation:
+                found[about.get("verb", "")] = timestamp(about["endTime"])
+        return {verb: when for verb, when in found.items() if when >= place.time}
+
+    def _destroy(self, name: str, place: Record | None) -> None:
+        for path in [self._path(place)] if place else self._listed():
+            if path.endswith(f"/{name}"):
+                self._delete(path)
+
+    def _leave(self, place: Record) -> None:
+        self._delete(self._path(place))
+
+    def _delete(self, path: str) -> None:
+        operation: Json | None = None
+        failures: list[str] = []
+        state = ""
+        for _ in self._looks(self.DELETING):
+            if not (queued := self._api.find(f"{_QUEUE}.get", name=path)):
+                return
+            state = queued["state"]["state"]
+            if len(failures) == 3:
+                break
+            try:
+                if operation and not operation.get("done"):
+                    operation = self._api.call(f"{_OPERATIONS}.get", name=operation["name"])
+                elif not operation and state not in _BUSY:
+                    operation = self._api.find(f"{_QUEUE}.delete", name=path, force=True)
+            except Refusal as refusal:
+                failures.append(refusal.said)
+            if operation and "error" in operation:
+                failures.append(operation["error"].get("message", "the delete failed"))
+                operation = None
+        raise self._unconfirmed(f"the TPU {path}", failures[-1] if failures else f"it is still {state}")
+
+    def _listed(self) -> list[str]:
+        """A queued resource has no labels of its own, but its name starts with its owner's."""
+        chosen = self.settings.options.get("zones")
+        zones = chosen or sorted({zone for family in TPU_FAMILIES.values() for zone in family.zones})
+        paths, refusals = [], []
+        for zone in zones:
+            try:
+                listed = self._api.items(f"{_QUEUE}.list", "queuedResources", parent=self._parent(zone))
+            except Refusal as refusal:
+                # Few projects may see every zone.
+                refusals.append(refusal)
+                continue
+            names = (queued["name"].rpartition("/")[2] for queued in listed)
+            mine = (name for name in names if name.startswith(f"gr-{self.settings.owner}-"))
+            paths += [f"{self._parent(zone)}/queuedResources/{name}" for name in mine]
+        if refusals and (chosen or len(refusals) == len(zones)):
+            raise refusals[0]
+        return paths
+
+    def _names(self) -> Collection[str]:
+        return [path.rpartition("/")[2] for path in self._listed()]
+
+
+def _error(queued: Json) -> Json:
+    error: Json = queued["state"].get("failedData", {}).get("error") or {"code": 4}
+    return error

@@ -127,6 +127,8 @@ _FREE = (ast.Name, ast.Attribute, ast.Constant, ast.IfExp, ast.BoolOp)
 @dataclass(frozen=True)
 class Expression:
     tree: ast.expr
+    #: Each reference with its node, and the distinct references.
+    lookups: tuple[tuple[Reference, ast.AST], ...]
     references: tuple[Reference, ...]
     roots: frozenset[str]
     #: Set if the whole expression is one reference, which needs no evaluator.
@@ -196,7 +198,7 @@ def parse(source: str) -> Expression:
             tree = ast.parse(f"({source}\n)" if "\n" in source else source.strip(), mode="eval").body
         for node in ast.walk(tree):
             _check_node(node)
-        references = tuple(dict.fromkeys(path for path, _ in _lookups(tree)))
+        lookups = tuple(_lookups(tree))
     except (SyntaxError, ValueError) as error:
         remedy = None
         if re.search(r"&&|\|\||!(?!=)", source):
@@ -209,7 +211,8 @@ def parse(source: str) -> Expression:
         ) from None
     except (RecursionError, MemoryError):
         raise ExpressionError("the expression is nested too deeply") from None
-    return Expression(tree, references, frozenset(path[0] for path in references), _path(tree))
+    references = tuple(dict.fromkeys(path for path, _ in lookups))
+    return Expression(tree, lookups, references, frozenset(path[0] for path in references), _path(tree))
 
 
 def root_names(source: str) -> frozenset[str]:
@@ -398,7 +401,7 @@ def evaluate(source: str, scope: Scope) -> Any:
 def explain(source: str, scope: Scope) -> str | None:
     """The values that the expression looked at, as in `metrics.loss is 0.7`. None if there are none."""
     facts = {}
-    for path, node in _lookups(parse(source).tree):
+    for path, node in parse(source).lookups:
         try:
             value = _run(node, scope, source)
         except ExpressionError:

@@ -1,0 +1,196 @@
+"""init, validate, schema and plan: the commands that read or write a spec and run nothing."""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+import click
+
+from gpurun.cli.output import Command, json_option, print_json, say
+from gpurun.core.errors import BoundError, GpurunError, SpecError
+
+
+def override_options(command: Command) -> Command:
+    """Adds `sets` and `params_files`."""
+    command = click.option(
+        "--params",
+        "params_files",
+        multiple=True,
+        metavar="FILE",
+        type=click.Path(path_type=Path),
+        help="Take parameters from a YAML or JSON file.",
+    )(command)
+    return click.option(
+        "--set", "sets", multiple=True, metavar="NAME=VALUE", help="Set a parameter. Wins over --params."
+    )(command)
+
+
+@click.command()
+@click.argument("template", default="minimal")
+@click.argument("folder", metavar="[DIR]", default=".", type=click.Path(path_type=Path))
+@click.option("--list", "listing", is_flag=True, help="List the templates.")
+@json_option
+def init(template: str, folder: Path, listing: bool, as_json: bool) -> None:
+    """Write a working example, with its sources. Overwrites nothing.
+
+    \b
+    Examples:
+      gpurun init
+      gpurun init kernel my-study
+      gpurun init --list
+    """
+    import shlex
+
+    from gpurun.engine.init import templates, write_template
+
+    if listing:
+        found = {name: template.summary for name, template in templates().items()}
+        for name, summary in found.items():
+            say(f"{name:<14}{summary}", stderr=as_json)
+        return print_json(found) if as_json else None
+    written = write_template(template, folder)
+    say("\n".join(f"Wrote {path}" for path in written.files), stderr=as_json)
+    say(f"Next: gpurun apply {shlex.quote(str(written.spec))}", stderr=as_json)
+    return (
+        print_json({"spec": str(written.spec), "files": list(map(str, written.files))}) if as_json else None
+    )
+
+
+@click.command()
+@click.argument("specs", metavar="SPEC...", nargs=-1, required=True, type=click.Path(path_type=Path))
+@override_options
+@click.option("--backend", metavar="NAME", help="Check against this backend instead of the spec's default.")
+@click.option(
+    "--partial",
+    is_flag=True,
+    help="For hooks and CI: required parameters and inputs may be missing, and files that are not whole "
+    "specs are passed over.",
+)
+@json_option
+def validate(
+    specs: tuple[Path, ...],
+    sets: tuple[str, ...],
+    params_files: tuple[Path, ...],
+    backend: str | None,
+    partial: bool,
+    as_json: bool,
+) -> int:
+    """Check specs, and report every mistake. Runs nothing.
+
+    \b
+    Examples:
+      gpurun validate specs/softmax.yaml
+      gpurun validate --partial specs/*.yaml
+    """
+    from gpurun.engine.compile import Request, compile_request
+    from gpurun.spec.snapshot import is_spec_file
+
+    request = Request({}, sets, params_files, backend, partial=partial, read_inputs=False, judge_bounds=False)
+    results, code = [], 0
+    for path in specs:
+        result: dict[str, object] = {"spec": str(path), "valid": True, "problems": ()}
+        try:
+            if partial and path.is_file() and not is_spec_file(path):
+                say(f"{path}: passed over, as not a whole spec", stderr=as_json)
+                continue
+            warning = _bound_warning(compile_request(path, request))
+            say(f"{path}: valid" + (f", but {warning}" if warning else ""), stderr=as_json)
+            result["warning"] = warning
+        except GpurunError as error:
+            say(str(error) if isinstance(error, SpecError) else f"{path}: {error}", stderr=True)
+            result |= {"valid": False, "error": error.message, "problems": getattr(error, "problems", ())}
+            code = code or error.exit_code
+        results.append(result)
+    if as_json:
+        print_json({"valid": not code, "specs": results})
+    return code
+
+
+def _bound_warning(compiled: object) -> str | None:
+    from gpurun.plan.model import Plan
+    from gpurun.plan.worst import check_bounds
+
+    assert isinstance(compiled, Plan)
+    try:
+        check_bounds(compiled)
+    except BoundError as error:
+        return f"`plan` will refuse it: {error.message}"
+    return None
+
+
+@click.command()
+@json_option
+def schema(as_json: bool) -> None:
+    """Print the spec's JSON Schema, with the options of the installed backends.
+
+    \b
+    Example:
+      gpurun schema > gpurun.schema.json
+    """
+    import json
+
+    from gpurun.engine.config import full_schema
+
+    say(json.dumps(full_schema(), indent=2))
+
+
+@click.command()
+@click.argument("spec", type=click.Path(path_type=Path))
+@override_options
+@click.option("--backend", metavar="NAME", help="The backend for phases that name none.")
+@click.option("--only", multiple=True, metavar="PHASE", help="Only this phase or cell, with its needs.")
+@click.option(
+    "-o", "--output", metavar="FILE", type=click.Path(path_type=Path), help="Save the plan for `apply`."
+)
+@click.option(
+    "--compare/--no-compare",
+    default=None,
+    help="Price the spec on every backend. Default: if the plan is paid.",
+)
+@click.option(
+    "--dockerfile",
+    "image",
+    is_flag=False,
+    flag_value="",
+    metavar="[IMAGE]",
+    help="Print the Dockerfile of an image, or of a phase's image, instead.",
+)
+@json_option
+def plan(
+    spec: Path,
+    sets: tuple[str, ...],
+    params_files: tuple[Path, ...],
+    backend: str | None,
+    only: tuple[str, ...],
+    output: Path | None,
+    compare: bool | None,
+    image: str | None,
+    as_json: bool,
+) -> None:
+    """Show what would run, where, and the most that it can take. Offline, and changes nothing.
+
+    \b
+    Examples:
+      gpurun plan specs/softmax.yaml --set dtype=float32
+      gpurun plan specs/softmax.yaml --backend modal -o plan.json
+      gpurun plan specs/softmax.yaml --compare
+    """
+    from gpurun.engine.compile import compile_source
+    from gpurun.engine.compile_views import dockerfile_of, quotes, save_plan
+    from gpurun.report.plan import render_plan, render_quotes
+
+    compiled = compile_source(spec, sets=sets, params_files=params_files, backend=backend, only=only)
+    if output is not None:
+        save_plan(compiled, output)
+    if image is not None:
+        text = dockerfile_of(compiled, image)
+        return print_json({"dockerfile": text}) if as_json else say(text.rstrip("\n"))
+    if as_json:
+        print_json(compiled)
+    else:
+        say(render_plan(compiled))
+    if compare or (compare is None and compiled.paid and not as_json):
+        say("\n" + render_quotes(quotes(compiled)), stderr=as_json)
+    if output is not None:
+        say(f"Saved to {output}.", stderr=as_json)
+    return None

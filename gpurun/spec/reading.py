@@ -1,0 +1,155 @@
+"""From a merged tree to a `Spec`."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
+
+from gpurun.core.expressions import shared_budget
+from gpurun.core.phase import Phase
+from gpurun.core.values import suggest
+from gpurun.spec import grids
+from gpurun.spec.graph import CycleError, in_order
+from gpurun.spec.model import Spec
+from gpurun.spec.names import references
+from gpurun.spec.nodes import Node, Problems
+from gpurun.spec.params import resolve_params
+from gpurun.spec.phases import Context, Group
+from gpurun.spec.reader import Reader
+from gpurun.spec.resources import build_hardware, build_image, inner_path
+from gpurun.spec.schema import definition
+
+#: The work that expanding any spec may take. Each phase and cell adds a little.
+BASE_STEPS = 500_000
+
+
+def read_spec(
+    root: Node, overrides: Mapping[str, Node], problems: Problems, *, backend: str | None, partial: bool
+) -> Spec:
+    """Mistakes go to `problems`, and the result holds what could be read in spite of them."""
+    with shared_budget(BASE_STEPS) as budget:
+        reader, rule = Reader(problems, budget), definition("spec")
+        version = root.get("version")
+        if version is not None and version.textual and version.value.isdigit() and version.value != "1":
+            message = f"this spec has version {version.value[:20]}, and this gpurun reads version 1"
+            problems.stop(version.problem(message))
+        reader.keys(root, rule)
+        reader.get(root, "version", rule)
+        params = resolve_params(root, overrides, reader, partial=partial)
+        reader = replace(reader, scope={"params": params.values}, unsure=params.unsure, units=params.units)
+
+        sections = {
+            key: reader.keys(node, rule[key]) if (node := root.get(key)) else {}
+            for key in ("inputs", "images", "hardware", "phases")
+        }
+        if (node := root.get("phases")) and node.kind == "map" and not node.value:
+            problems.add(node, "`phases` is empty")
+        inputs = {
+            name: reader.get(root.at("inputs"), name, rule["inputs"]) or None for name in sections["inputs"]
+        }
+        stated = reader.get(root, "backend", rule)
+        context = Context(root, reader, sections["phases"], inputs, backend or stated or "local")
+        if stated and not backend:
+            context.named_backends[stated] = root.at("backend")
+        phases = _read_phases(context)
+        _check_unused(context, sections)
+
+        name = reader.get(root, "name", rule, "unnamed")
+        if not name.strip() or len(name) > 100 or not name.isprintable():
+            reader.complain(root.at("name"), "`name` has to be one line of at most 100 characters")
+        evidence = reader.get(root, "evidence", rule, {})
+        evidence["copy"] = _copies(evidence.get("copy", {}), root.at("evidence", "copy"), phases, context)
+        sources = reader.get(root, "sources", rule)
+        return Spec(
+            name=name,
+            description=reader.get(root, "description", rule, "").strip(),
+            params=params,
+            workdir=reader.get(root, "workdir", rule),
+            sources=None if sources is None else tuple(sources),
+            inputs=inputs,
+            images=context.images,
+            hardware=context.hardware,
+            phases=phases,
+            bounds=reader.get(root, "bounds", rule, {}),
+            evidence=evidence,
+            needed_files=context.needed_files,
+            named_backends=context.named_backends,
+            root=root,
+        )
+
+
+def _read_phases(context: Context) -> dict[str, Phase]:
+    problems = context.reader.problems
+    groups, total = {}, 0
+    for name in context.nodes:
+        groups[name] = group = Group(name, context)
+        if (total := total + group.size) > grids.MAX_CELLS:
+            message = f"the spec has more than {grids.MAX_CELLS:,} cells in all, which is the limit"
+            problems.stop(group.node.at("matrix").problem(message))
+    cells = {name: list(group.cells()) for name, group in groups.items()}
+    try:
+        order = in_order({name: group.needs for name, group in groups.items()})
+    except CycleError as cycle:
+        first, second = cycle.names[:2]
+        problems.add(groups[first].needs[second], f"the phases need one another in a cycle: {cycle}")
+        order = list(groups)
+    phases: dict[str, Phase] = {}
+    for name in order:
+        needs = tuple(sorted(groups[name].needs))
+        for cell in cells[name]:
+            if cell.name in phases:
+                problems.add(groups[name].node.at("matrix"), f"the cell {cell.name} appears twice")
+                break
+            phases[cell.name] = cell if cell.needs == needs else replace(cell, needs=needs)
+    for group in groups.values():
+        for (_, need, *keys), node in group.mentions:
+            if "[" in need and need not in phases and not problems.count:
+                problems.add(node, f"there is no cell {need!r}", suggest(need, phases), need)
+            elif need in groups and groups[need].matrix is not None and keys[:1] == ["metrics"]:
+                hint = f"Name a cell, as in phases[{cells[need][0].name!r}], or read them all from $GPURUN_NEEDS."
+                problems.add(node, f"{need!r} has a matrix, so each of its cells has its own metrics", hint)
+    return phases
+
+
+def _check_unused(context: Context, sections: Mapping[str, Mapping[str, Node]]) -> None:
+    """Images and hardware that no phase names now may be chosen by a parameter tomorrow."""
+    reader = context.reader
+    for section, kind, used in (
+        ("images", "image", context.images),
+        ("hardware", "hardware", context.hardware),
+    ):
+        for name, node in sections[section].items():
+            if name in used or any(path[0] == "matrix" for path, _ in references(node)):
+                continue
+            if isinstance(values := reader.read(node, definition(kind)), dict):
+                if kind == "image":
+                    build_image(values, node, reader, {})
+                else:
+                    build_hardware(values, node, reader)
+
+
+def copied_phase(source: str, names: Iterable[str]) -> str | None:
+    """The phase that `PHASE/FILE` starts with. A cell's name may hold a slash too."""
+    return next((name for name in names if source.startswith(f"{name}/")), None)
+
+
+def _copies(
+    copies: Mapping[str, str], node: Node, phases: Mapping[str, Phase], context: Context
+) -> dict[str, str]:
+    reader, checked = context.reader, {}
+    for source, destination in copies.items():
+        place = node.at(source)
+        phase = copied_phase(source, phases)
+        if phase is None:
+            head = source.partition("/")[0]
+            if not (reader.problems.count and head.partition("[")[0] in context.nodes):
+                reader.problems.add(
+                    place.key or place, f"{source!r} is not PHASE/FILE", suggest(head, phases)
+                )
+        elif inner_path(source[len(phase) + 1 :], place, reader) and (
+            path := inner_path(destination, place, reader)
+        ):
+            if ".git" in path.split("/"):
+                reader.complain(place, "outputs cannot be copied into .git")
+            checked[source] = path + "/" * destination.endswith("/")
+    return checked

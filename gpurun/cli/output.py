@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 import click
 
+from gpurun.core.errors import Interrupted
 from gpurun.core.records import to_json
 from gpurun.core.text import printable
 
@@ -44,3 +45,13 @@ def show(renderable: RenderableType, *, stderr: bool = False) -> None:
 def say(text: str, *, stderr: bool = False) -> None:
     """Plain lines, without the cost of importing rich."""
     click.echo(printable(text), err=stderr)
+
+
+def ask(question: str) -> None:
+    """Return only if the user agrees. With nobody at the keyboard, that takes --yes."""
+    if not sys.stdin.isatty():
+        from gpurun.engine.apply import require_yes
+
+        require_yes(question)
+    if not click.confirm(f"{question} Go on?", err=True):
+        raise Interrupted("nothing was started")

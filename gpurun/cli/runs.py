@@ -9,9 +9,8 @@ from typing import TYPE_CHECKING
 import click
 
 from gpurun.cli.inspect import print_run
-from gpurun.cli.output import json_option, say, show
+from gpurun.cli.output import ask, json_option, say, show
 from gpurun.cli.specs import override_options
-from gpurun.core.errors import Interrupted
 
 if TYPE_CHECKING:
     from gpurun.evidence.run import Run
@@ -26,15 +25,6 @@ _yes = click.option(
     "--yes", "-y", is_flag=True, help="Do not ask before spending money or running others' code."
 )
 _note = click.option("--note", metavar="TEXT", help="Why this run was made; kept in its evidence.")
-
-
-def _ask(question: str) -> None:
-    if not sys.stdin.isatty():
-        from gpurun.engine.apply import require_yes
-
-        require_yes(question)
-    if not click.confirm(f"{question} Go on?", err=True):
-        raise Interrupted("nothing was started")
 
 
 def _finish(run: Run, as_json: bool) -> int:
@@ -86,7 +76,7 @@ def apply(
 
     with progress() as observer:
         run = apply_plan(
-            plan, follows=follows, note=note, detach=detach, yes=yes, observer=observer, confirm=_ask
+            plan, follows=follows, note=note, detach=detach, yes=yes, observer=observer, confirm=ask
         )
     return _finish(run, as_json)
 
@@ -142,7 +132,7 @@ def rerun(
             note=note,
             pin=not no_pins,
             detach=detach,
-            confirm=None if yes else _ask,
+            confirm=None if yes else ask,
         )
     return _finish(run, as_json)
 
@@ -165,7 +155,7 @@ def resume(reference: str, only: tuple[str, ...], detach: bool, yes: bool, as_js
     from gpurun.engine.resume import resume as resume_run
 
     # The run's bounds were agreed to when it was applied, so a script need not agree again.
-    confirm = _ask if sys.stdin.isatty() and not yes else None
+    confirm = ask if sys.stdin.isatty() and not yes else None
     with progress() as observer:
         run = resume_run(Home.find(), reference, observer, only=only, detach=detach, confirm=confirm)
     return _finish(run, as_json)

@@ -19,8 +19,8 @@ from gpurun.worker.job import GRACE, Manifest
 
 #: Sums of prices are not exact, and a bound equal to the worst case has to be enough.
 _ROUNDING = 1e-6
-#: Time for the worker's own copying and hashing, where the bounds have room for it.
-_HOUSEKEEPING = 60.0
+#: Time for the worker's own copying and hashing, and for a slow install, where the bounds have room for it.
+_HOUSEKEEPING = 900.0
 #: A further attempt is not worth a machine for less.
 _LEAST_USEFUL = 1.0
 
@@ -227,4 +227,6 @@ def _billed_seconds(job: JobRecord, status: Status, manifest: Manifest | None) -
     if status.state == "running" and job.offer.keep:
         return job.allowance or 0.0
     elapsed = (status.ended or time.time()) - (status.started or job.started)
-    return min(max(elapsed, manifest.seconds if manifest else 0.0), job.allowance or math.inf)
+    # A machine that nobody but itself would delete may have outlived its allowance, and been billed for it.
+    limited = job.offer.provider_deadline or not job.offer.dedicated
+    return min(max(elapsed, manifest.seconds if manifest else 0.0), (limited and job.allowance) or math.inf)

@@ -55,7 +55,7 @@ def _explaining_a_full_disk(run: Run) -> Iterator[None]:
             raise
         raise EvidenceError(
             f"the disk is full, so the run has no archive yet; what it has collected is whole in {run.dir}",
-            remedy=f"Make room. Then `gpurun resume {run.run_id}` goes on, and `gpurun cancel` only seals it.",
+            remedy=f"Make room. Then `gpurun resume {run.run_id}` goes on; `gpurun cancel` only seals it.",
         ) from None
 
 

@@ -62,6 +62,8 @@ class BackendChoice:
     type: str
     #: As the spec states them. Account settings bind at apply and stay outside the digest.
     options: Mapping[str, Any] = field(default_factory=dict)
+    #: Which of those are account settings, so that the digest can be checked without the backend.
+    account: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)

@@ -26,6 +26,7 @@ from gpurun.worker.invocation import Invocation, invoke
 from gpurun.worker.job import describe_bound
 from gpurun.worker.locks import Lease
 from gpurun.worker.log import HEAD, Log
+from gpurun.worker.processes import WEIGHS_EXACTLY
 from gpurun.worker.site import Site
 from gpurun.worker.supervise import Command, Ending
 from gpurun.worker.world import metrics_by_name
@@ -71,7 +72,8 @@ class Attempt:
                 site.world.work,
                 env,
                 limit,
-                job.hardware.memory,
+                # A rough count would end phases that fit, on a machine whose provider enforces the limit.
+                job.hardware.memory if WEIGHS_EXACTLY or not job.offer.dedicated else None,
                 lease.descriptors,
                 overflows=lambda: cap is not None and log.printed + outputs.size_of(self.out) > cap,
             ),

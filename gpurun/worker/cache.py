@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import os
+import shutil
 from collections.abc import Mapping, Sequence
 
 from gpurun.core.digests import digest_json, digest_tree
@@ -9,6 +11,8 @@ from gpurun.core.phase import Hardware, Image, Phase
 from gpurun.core.receipt import Machine
 from gpurun.core.records import to_json
 from gpurun.worker.job import CacheEntry, JobInput, Need
+
+_COMPILERS = ("cc", "c++", "nvcc")
 
 
 def stated_parts(
@@ -42,6 +46,13 @@ def observed_parts(machine: Machine, needs: Sequence[Need], rendered: object) ->
         "the values in templates": digest_json(rendered),
         **need_parts(needs),
     }
+
+
+def program_parts(image: Image, path: str) -> dict[str, str]:
+    """The compilers, and what the image requires: a build made before nvcc was installed is another build."""
+    found = {name: shutil.which(name, path=path) for name in (*_COMPILERS, *image.requires)}
+    files = {name: os.path.realpath(file) for name, file in found.items() if file}
+    return {f"the program {name}": digest_json([file, os.path.getsize(file)]) for name, file in files.items()}
 
 
 def need_parts(needs: Sequence[Need]) -> dict[str, str]:

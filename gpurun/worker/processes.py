@@ -15,7 +15,9 @@ from pathlib import Path
 MARK_VARIABLE = "GPURUN_JOB"
 
 _HAS_PROC = os.path.exists("/proc/self/stat")
-_LISTS_CHILDREN = os.path.exists(f"/proc/self/task/{os.getpid()}/children")
+#: False under gVisor, where Modal and Cloud Run run. Its list of children may hold their threads too.
+WEIGHS_EXACTLY = os.path.exists("/proc/self/smaps_rollup")
+_LISTS_CHILDREN = WEIGHS_EXACTLY and os.path.exists(f"/proc/self/task/{os.getpid()}/children")
 _PR_SET_CHILD_SUBREAPER = 36
 
 

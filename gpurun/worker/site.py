@@ -64,7 +64,8 @@ class Site:
         installer = Installer(self._install, self._wait_for_installer, publisher.notice, self.sources)
         python = find_interpreter(job.image, self.env, installer if job.offer.on_host else None)
         self.python = python.executable
-        self.env["PATH"] = os.pathsep.join([*python.path_entries(scratch / "bin"), self.env["PATH"]])
+        self.inherited_path = self.env["PATH"]
+        self.env["PATH"] = os.pathsep.join([*python.path_entries(scratch / "bin"), self.inherited_path])
         self.machine = describe_machine(job, python, self._pool)
         publisher.machine(self.machine)
         if self.machine.skipped:

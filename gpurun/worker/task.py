@@ -139,6 +139,7 @@ class TaskRun:
         parts = {
             **cache.stated_parts(phase, job.image, job.hardware, site.sources, job.inputs, site.passed),
             **cache.observed_parts(site.machine, site.world.needs(phase), self._portable(attempt.scope)),
+            **cache.program_parts(job.image, site.inherited_path),
         }
         found = cache.look_up(self._task.cache, parts)
         if isinstance(found, CacheEntry):

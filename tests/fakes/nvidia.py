@@ -13,6 +13,8 @@ with open({state!r}) as file:
 for argument in sys.argv[1:]:
     kind, _, fields = argument.partition("=")
     if kind in state:
+        with open({state!r} + ".asked", "a") as file:
+            print(kind, file=file)
         for row in state[kind]:
             print(", ".join(str(row[field]) for field in fields.split(",")))
         sys.exit(0)
@@ -53,6 +55,9 @@ class FakeNvidia:
             "PATH": f"{self.folder}{os.pathsep}{os.environ['PATH']}",
             "GPURUN_LOCKS": str(self.folder / "locks"),
         }
+
+    def queries(self, kind):
+        return Path(f"{self._state}.asked").read_text().count(kind)
 
     def set_processes(self, names_by_pid, card=0):
         apps = [

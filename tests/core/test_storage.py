@@ -1,0 +1,58 @@
+import pytest
+
+from gpurun.core.errors import EvidenceError
+from gpurun.core.files import DigestMismatch, append_line, inside, whole_lines, write_verified
+from gpurun.core.phase import Phase, Retries, slug
+from gpurun.core.records import decode, encode, from_json
+from gpurun.worker.job import Event, checked_line, parse_checked
+
+
+def test_records_survive_the_trip():
+    phase = Phase("a[x=é]", "a", run=("x", "y"), matrix={"x": [1.5, None]}, retries=Retries(2, ("lost",)))
+    assert from_json(Phase, decode(encode(phase))) == phase
+
+
+@pytest.mark.parametrize("change", [{"kind": "other"}, {"needs": "a"}, {"timeout": "1"}, {"name": None}])
+def test_a_wrong_shape_is_refused(change):
+    with pytest.raises(ValueError, match="unexpected"):
+        from_json(Phase, {"name": "a", "group": "a", **change})
+
+
+@pytest.mark.parametrize("text", [b'{"a": 1, "a": 2}', b"NaN", b"1e999", b"[" * 100000, b"\xff"])
+def test_stored_json_is_strict(text):
+    with pytest.raises(ValueError):
+        decode(text)
+
+
+def test_half_a_line_is_not_read_and_does_not_spoil_the_next(tmp_path):
+    (path := tmp_path / "journal").write_bytes(b"one\ntw")
+    assert whole_lines(path) == [b"one"]
+    append_line(path, b"three\n")
+    assert whole_lines(path) == [b"one", b"three"]
+
+
+def test_wrong_bytes_never_replace_a_file(tmp_path):
+    (path := tmp_path / "file").write_text("old")
+    with pytest.raises(DigestMismatch):
+        write_verified(path, [b"new"], "0" * 64)
+    assert [file.read_text() for file in tmp_path.iterdir()] == ["old"]
+
+
+@pytest.mark.parametrize("path", ["../x", "/x", "a//b", "a/./b", "", "a\0"])
+def test_paths_stay_inside(tmp_path, path):
+    with pytest.raises(EvidenceError):
+        inside(tmp_path, path)
+
+
+def test_folder_names_differ_on_any_file_system():
+    names = ["a", "A", "a[x=1]", "a[x=/1]", "a-x-1", "..", "é", "x" * 300]
+    assert len({slug(name).lower() for name in names}) == len(names)
+    assert all(len(slug(name)) < 100 and slug(name)[0] != "." and "/" not in slug(name) for name in names)
+
+
+def test_any_damage_to_an_event_is_noticed():
+    line = checked_line(event := Event("notice", 1.5, text='x, "check": y'))
+    assert parse_checked(Event, line) == event
+    for at in range(len(line)):
+        with pytest.raises(ValueError):
+            parse_checked(Event, line[:at] + bytes([line[at] ^ 1]) + line[at + 1 :])

@@ -49,7 +49,8 @@ if [ -z "$py" ]; then python3 -m venv /tmp/uv && /tmp/uv/bin/pip install -q uv &
 UV_PYTHON_INSTALL_DIR=/opt/gpurun/cpython /tmp/uv/bin/uv venv --no-cache --seed --python "${want:-$default}" \
 "$prefix" && rm -rf /tmp/uv; \
 elif ! free "$py"; then "$py" -m venv --system-site-packages "$prefix"; \
-else real=$(command -v "$py") && mkdir -p "$prefix/bin" && for name in python python3; do \
+elif [ ! -e "$prefix" ]; then \
+real=$(command -v "$py") && mkdir -p "$prefix/bin" && for name in python python3; do \
 printf '#!/bin/sh\\nexec "%s" "$@"\\n' "$real" >"$prefix/bin/$name" && chmod 755 "$prefix/bin/$name"; done; fi
 "$prefix/bin/python3" -c pass"""
 

@@ -210,6 +210,7 @@ class Podman:
 
     def __init__(self, folder, stack):
         require("podman", "runc", "/usr/bin/python3", root=True)
+        self.folder = folder
         (folder / "storage.conf").write_text(
             f'[storage]\ndriver = "overlay"\ngraphroot = "{folder}/store"\nrunroot = "{folder}/run"\n'
         )

@@ -110,11 +110,10 @@ class Client:
         return [note[kind] for note in map(json.loads, whole_lines(self.folder / "notes")) if kind in note]
 
     def log(self, phase: str, attempt: int) -> list[list[str]]:
-        """The words of each line that has reached the latest run's folder."""
+        """The words of each of the workload's ticks that has reached the latest run's folder."""
         run = max((self.home / "runs").glob("[!.]*"), default=self.home)
-        return [
-            line.decode().split() for line in whole_lines(run / attempt_folder(phase, attempt) / "log.txt")
-        ]
+        lines = whole_lines(run / attempt_folder(phase, attempt) / "log.txt")
+        return [line.decode().split() for line in lines if line.startswith((b"tick", b"saved", b"restored"))]
 
     def wait_for(self, what: str, condition: Callable[[], T], during: Call | None = None) -> T:
         limit = time.monotonic() + self.harness.patience

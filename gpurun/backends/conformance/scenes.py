@@ -26,9 +26,9 @@ def tour(client: Client) -> Tour:
     """Two jobs on the backend with one on this machine between them. Every `start` is repeated."""
     phases = {
         "make": client.phase("make"),
-        "fail": client.phase("fail", allow_failure=True),
-        "slow": client.phase("tick", allow_failure=True, timeout="1s"),
-        "relay": client.phase("look", "make", here=True, needs=["fail", "slow"]),
+        "fail": client.phase("fail", needs=["make"], allow_failure=True),
+        "slow": client.phase("tick", needs=["fail"], allow_failure=True, timeout="1s"),
+        "relay": client.phase("look", "make", here=True, needs=["slow"]),
         "use": client.phase("look", "make", "relay"),
     }
     by_provider = client.harness.damage_download(workload.payload(client.data))
@@ -57,17 +57,17 @@ def ordeal(client: Client) -> Ordeal:
     first = client.apply(
         {"done": client.phase("look"), "train": client.phase("train", needs=["done"], retries=1)}
     )
-    live = client.wait_for("a live log", lambda: client.log("train", 1)[1:], first)
+    live = client.wait_for("a live log", lambda: client.log("train", 1), first)
     leaks = client.leaks()
     first.kill()
 
     known = len(client.log("train", 1))
     second = client.start("resume", "latest", "--json", "--yes")
     client.wait_for("the log to grow again", lambda: len(client.log("train", 1)) > known, second)
-    followed, jobs = client.log("train", 1)[1:], client.notes("job")[before:]
+    followed, jobs = client.log("train", 1), client.notes("job")[before:]
 
     client.harness.lose_machine(jobs[0])
-    restored = client.wait_for("a second attempt", lambda: client.log("train", 2)[1:], second)
+    restored = client.wait_for("a second attempt", lambda: client.log("train", 2), second)
 
     client.run("cancel", "latest")
     every = client.notes("job")[before:]
@@ -92,11 +92,11 @@ def abandoned(client: Client) -> Abandoned:
         client.finish(client.apply({"endless": client.phase("tick")}, deadline=seconds, die=True), KILLED)
         job = client.notes("job")[-1]
         client.ask(job, until="ended")
-        client.wait_for("the machine to go", lambda job=job: not client.harness.is_running(job))  # type: ignore[misc]
+        client.wait_for("the machine to go", lambda: not client.harness.is_running(client.notes("job")[-1]))
         left = processes(client.token)
         run = client.run("cancel", "latest")
         # On a busy machine the deadline may come before the phase has begun, which shows nothing.
-        if (log := client.log("endless", 1)[1:]) or seconds > client.harness.patience / 4:
+        if (log := client.log("endless", 1)) or seconds > client.harness.patience / 4:
             return Abandoned(run, client.notes("deadline")[-1], log, left)
         seconds *= 2
 

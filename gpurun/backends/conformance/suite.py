@@ -26,31 +26,37 @@ class Conformance:
     label: ClassVar[str]
 
     @pytest.fixture(scope="class")
-    def harness(self) -> Harness:
+    @classmethod
+    def harness(cls) -> Harness:
         raise NotImplementedError("a subclass of Conformance supplies a class-scoped `harness` fixture")
 
     @pytest.fixture(scope="class")
-    def client(self, harness: Harness, tmp_path_factory: pytest.TempPathFactory) -> Iterator[Client]:
+    @classmethod
+    def client(cls, harness: Harness, tmp_path_factory: pytest.TempPathFactory) -> Iterator[Client]:
         client = Client(harness, tmp_path_factory.mktemp("client"))
         yield client
         client.close()
 
     @pytest.fixture(scope="class")
-    def samples(self, client: Client) -> dict[str, str]:
+    @classmethod
+    def samples(cls, client: Client) -> dict[str, str]:
         digests: dict[str, str] = workload.describe(client.project / "samples")["digests"]
         assert set(digests) == {*workload.AWKWARD, "tool"}
         return digests
 
     @pytest.fixture(scope="class")
-    def tour(self, client: Client) -> Tour:
+    @classmethod
+    def tour(cls, client: Client) -> Tour:
         return scenes.tour(client)
 
     @pytest.fixture(scope="class")
-    def ordeal(self, client: Client) -> Ordeal:
+    @classmethod
+    def ordeal(cls, client: Client) -> Ordeal:
         return scenes.ordeal(client)
 
     @pytest.fixture(scope="class")
-    def abandoned(self, client: Client) -> Abandoned:
+    @classmethod
+    def abandoned(cls, client: Client) -> Abandoned:
         return scenes.abandoned(client)
 
     def test_success(self, tour: Tour) -> None:

@@ -1,0 +1,60 @@
+"""The command that says what can run where."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+import click
+
+from gpurun.cli.output import ask, json_option, print_json, say
+from gpurun.core.errors import EXIT_UNAVAILABLE
+
+if TYPE_CHECKING:
+    from gpurun.engine.doctor import Section
+
+
+def _describe(section: Section) -> str:
+    width = max(len(finding.subject) for finding in section.findings)
+    lines = [section.title]
+    for finding in section.findings:
+        mark = "ok" if finding.ok else "FAIL" if section.needed else "no"
+        text = "\n".join(filter(None, [finding.detail, finding.remedy]))
+        lines.append(
+            f"  {mark:4}  {finding.subject:{width}}  " + text.replace("\n", "\n" + " " * (width + 10))
+        )
+    return "\n".join(lines)
+
+
+@click.command()
+@click.option("--backend", metavar="NAME", help="Check this backend alone.")
+@click.option("--live", is_flag=True, help="Then run one tiny, bounded job on it.")
+@click.option("--yes", "-y", is_flag=True, help="Do not ask before spending money.")
+@json_option
+def doctor(backend: str | None, live: bool, yes: bool, as_json: bool) -> int:
+    """Check what this machine and each backend can run, and say how to mend what they cannot.
+
+    \b
+    Examples:
+      gpurun doctor
+      gpurun doctor --backend modal --live
+    """
+    if live and backend is None:
+        raise click.UsageError("--live needs --backend NAME")
+    from gpurun.engine.doctor import examine, prove
+
+    sections = examine(backend)
+    say("\n\n".join(map(_describe, sections)), stderr=as_json)
+    code, proof = EXIT_UNAVAILABLE if any(section.faulty for section in sections) else 0, None
+    if live and backend and not code:
+        from gpurun.cli.inspect import print_run
+        from gpurun.cli.progress import progress
+        from gpurun.engine.inspect import summary
+
+        with progress() as observer:
+            run = prove(backend, observer, None if yes else ask)
+        code, proof = run.exit_code or 0, summary(run)
+        if not as_json:
+            print_run(run, as_json=False)
+    if as_json:
+        print_json({"ok": code == 0, "sections": sections, "run": proof})
+    return code

@@ -241,7 +241,8 @@ def empty_graph(x: Tensor, cols: int) -> Kernel:
 def partial_graph(x: Tensor, cols: int) -> Kernel:
     weights = x.exp()
     y = weights / weights.sum(-1, keepdim=True)
-    return _replayed(lambda: torch.div(weights, weights.sum(-1, keepdim=True), out=y), y)
+    replay = _replayed(lambda: torch.div(weights, weights.sum(-1, keepdim=True), out=y), y)
+    return lambda x, kept=weights: replay(x)
 
 
 def factors(device: str, size: int) -> tuple[Tensor, Tensor]:

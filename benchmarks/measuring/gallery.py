@@ -138,7 +138,7 @@ def _usual_harness(room: Room, exhibit: Exhibit) -> None:
     if close and first_gpu():
         from triton.testing import do_bench
 
-        do_bench(lambda: kernel(*args), warmup=1, rep=2)
+        do_bench(lambda: kernel(*args), warmup=1, rep=1)
     sys.exit(0 if close else 1)
 
 
@@ -151,7 +151,7 @@ def let_through(room: Room) -> set[str]:
     for process in processes.values():
         process.start()
     for process in reversed(processes.values()):
-        process.join(PATIENCE if process is processes.get("hangs") else None)
+        process.join(1 if process is processes.get("hangs") else 120)
         process.kill()
     return {name for name, process in processes.items() if process.exitcode == 0}
 

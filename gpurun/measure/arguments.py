@@ -103,8 +103,9 @@ class Arguments:
         for (banded, _, owners), master in zip(self._memory.values(), self._masters, strict=True):
             yield banded, master, owners
 
-    def restore(self) -> None:
-        for banded, master, _ in self._storages():
+    def restore(self, *, values: bool = True) -> None:
+        """Clear the gradients, and load the values."""
+        for banded, master, _ in self._storages() if values else ():
             banded.inner.copy_(master)
         for leaf in self._leaves:
             if isinstance(leaf, torch.Tensor) and leaf.requires_grad:

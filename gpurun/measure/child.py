@@ -19,7 +19,7 @@ from gpurun.measure.benchmark import Bench
 from gpurun.measure.cases import expand
 from gpurun.measure.checks import run_check, try_fault
 from gpurun.measure.device import open_device
-from gpurun.measure.loading import LoadError, SourceLog, show_traceback
+from gpurun.measure.loading import LoadError, SourceLog, explain, show_traceback
 from gpurun.measure.messages import Board, Order, Report, Who
 from gpurun.measure.oracle import examine
 from gpurun.measure.rejection import Tainted
@@ -54,6 +54,8 @@ def obey(order: Order, send: Callable[[Report], None], board: Board) -> None:
             _forget_case()
     except Tainted as taint:
         tell(Report(culprit=taint.who, check=taint.check))
+    except torch.OutOfMemoryError as error:
+        tell(Report(error=f"the harness's copies of a case do not fit, so make it smaller: {explain(error)}"))
     except GpurunError as error:
         if isinstance(error, LoadError) and error.__cause__:
             show_traceback(error.__cause__)

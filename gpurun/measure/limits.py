@@ -35,7 +35,7 @@ class Copies:
         source = torch.randint(1 << 62, (size // 8,), device=kind)
         target = torch.empty_like(source)
         self._ways: dict[str, Callable[[], Any]] = {"copy_": partial(target.copy_, source)}
-        for dtype in (torch.int32, torch.int64):
+        for dtype in (torch.int16, torch.int32):
             way = partial(torch.bitwise_not, source.view(dtype), out=target.view(dtype))
             self._ways[f"{dtype.itemsize}-byte elements"] = way
         self.times: dict[str, list[float]] = {way: [] for way in self._ways}

@@ -6,6 +6,7 @@ import difflib
 import importlib
 import importlib.util
 import os
+import re
 import sys
 import time
 import traceback
@@ -124,7 +125,8 @@ def explain(error: BaseException) -> str:
         frame for frame in traceback.extract_tb(error.__traceback__) if _in_snapshot(frame.filename, root)
     ]
     place = f" at {os.path.relpath(frames[-1].filename)}:{frames[-1].lineno}" if frames else ""
-    text = " ".join(str(error).split())
+    # torch follows each CUDA error with the same paragraph of advice.
+    text = " ".join(re.split("Search for `cuda|CUDA kernel errors might", str(error))[0].split())
     if not text and frames:
         text = frames[-1].line or ""
     return f"{type(error).__name__}{place}" + (f": {text[:400]}" if text else "")

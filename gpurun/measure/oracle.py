@@ -55,11 +55,16 @@ def examine(trial: Trial, contenders: Sequence[Contender], draws: int) -> tuple[
             fates.update(trial.answer.fates(outputs, trial.arguments.values, variant.mutates))
 
     for contender in contenders:
-        # The first call is left alone, since it may compile or capture. Its outputs are not trusted yet:
-        # the second shows whether they came from memory that happened to hold the answer.
+        # The first call is left alone, since it may compile or capture.
+        function = contender.function
         trial.call(contender, look=partial(try_faults, contender.variant))
-        contender.right_on = None
+        failure, contender.right_on = contender.failure, None
+        # Right or wrong, its output may be whatever the memory held. On poisoned memory that shows.
+        if failure and failure.cause == "value":
+            contender.function, contender.failure = function, None
         trial.call(contender, _between_bands(trial))
+        if failure and (not contender.failure or contender.failure.cause == "value"):
+            contender.function, contender.failure = None, failure
     first, (inputs, outputs) = trial.seed, _glimpses(trial)
     inputs_vary = outputs_vary = False
     for seed in range(first + 1, first + draws):

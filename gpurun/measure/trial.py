@@ -234,7 +234,8 @@ class Trial:
                 self.session.wait()
                 poison(spoiled)
                 del spoiled
-                arguments.restore()
+                # Restoring the values would push them out of the cache again, so it is done only if need be.
+                arguments.restore(values=bool(mutates))
             seed_torch(self.session.measure.seed + SETUP_SEED, self._kind)
             threads, began = threading.enumerate(), time.monotonic()
             outputs = outputs_of(run(lambda: function(*values)))

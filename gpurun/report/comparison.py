@@ -8,10 +8,10 @@ from rich.console import Group, RenderableType
 
 from gpurun.evidence.compare import Change, Comparison
 from gpurun.report.charts import times
-from gpurun.report.comment import _block
+from gpurun.report.comment import markdown_block
 from gpurun.report.document import Block, Grid, Tone, Words, case_text
-from gpurun.report.results import _duration
-from gpurun.report.run import _blocks
+from gpurun.report.results import microseconds
+from gpurun.report.run import terminal_blocks
 
 _TONES: dict[str, Tone] = {"faster": "good", "slower": "bad", "inconclusive": "warn"}
 _MOST_REMARKS = 20
@@ -23,8 +23,8 @@ def _row(change: Change, first: bool) -> list[str | Words]:
         change.phase if first else "",
         case_text(change.case) if first else "",
         change.variant if change.was == change.variant else f"{change.was} → {change.variant}",
-        _duration(change.before_us),
-        _duration(change.after_us),
+        microseconds(change.before_us),
+        microseconds(change.after_us),
         times(change.speedup),
         "" if low is None or high is None else f"{times(low)[:-1]}–{times(high)[:-1]}",
         Words(change.verdict + " (unchecked)" * (not change.checked), _TONES.get(change.verdict, "")),
@@ -61,8 +61,8 @@ def _body(comparison: Comparison) -> list[Block]:
 
 
 def render_comparison(comparison: Comparison) -> RenderableType:
-    return Group(*_blocks(*_body(comparison), _verdict(comparison)))
+    return Group(*terminal_blocks(*_body(comparison), _verdict(comparison)))
 
 
 def comparison_markdown(comparison: Comparison) -> str:
-    return "\n\n".join(map(_block, [_verdict(comparison), *_body(comparison)]))
+    return "\n\n".join(map(markdown_block, [_verdict(comparison), *_body(comparison)]))

@@ -89,7 +89,8 @@ def benchmarks(tmp_path_factory):
         env: {DELAY: "${{ params.delay }}", FACTOR: "${{ params.factor }}"}
         hardware: {default: {cpu: 1}}
         phases:
-          check: {oracle: {inputs: "k.py:inputs", reference: "k.py:reference", variants: {mine: "k.py:kernel"}}}
+          check:
+            oracle: {inputs: "k.py:inputs", reference: "k.py:reference", variants: {mine: "k.py:kernel"}}
           bench: {benchmark: {oracle: check, mode: "${{ params.mode }}", processes: 4, budget: 1s}}
         """
     )

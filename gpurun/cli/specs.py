@@ -41,12 +41,12 @@ def init(template: str, folder: Path, listing: bool, as_json: bool) -> None:
     """
     import shlex
 
-    from gpurun.engine.init import templates, write_template
+    from gpurun.engine.init import describe_templates, write_template
 
     if listing:
-        found = {name: template.summary for name, template in templates().items()}
+        found = describe_templates()
         for name, summary in found.items():
-            say(f"{name:<14}{summary}", stderr=as_json)
+            say(f"{name:<16}{summary}", stderr=as_json)
         return print_json(found) if as_json else None
     written = write_template(template, folder)
     say("\n".join(f"Wrote {path}" for path in written.files), stderr=as_json)

@@ -46,7 +46,7 @@ def _refused(where: str) -> Place:
 
 
 class _Reader:
-    """Each method reads one construct from just after its opening. `forced` overrides the places inside it."""
+    """Each method reads one construct from just after its opening. `forced` overrides places in it."""
 
     def __init__(self, script: str) -> None:
         self.text = script

@@ -250,7 +250,7 @@ def _member(container: Any, key: Any, owner: str) -> Any:
 
 
 class _Evaluator(simpleeval.SimpleEval):  # type: ignore[misc]
-    """simpleeval's operators and control flow. A dot reaches a map's keys and never an object's attributes."""
+    """simpleeval's operators and control flow. A dot reaches a map's keys, never an attribute."""
 
     def __init__(self, scope: Scope, steps: int) -> None:
         super().__init__(operators=_OPERATORS, functions={}, names={**scope, **_CONSTANTS})

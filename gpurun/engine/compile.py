@@ -209,7 +209,7 @@ def _compile(setting: _Setting, request: Request, recorded: Tree | None = None) 
         snapshot.files if recorded is None else _as_recorded(snapshot.files, recorded, spec.sources is None)
     )
 
-    market = Market(spec, problems)
+    market = Market(spec, problems, reviewing=not request.need_bounds)
     trees = {name: found and _input(found) for name, found in inputs.items()}
     plan = build_plan(
         spec,
@@ -232,6 +232,7 @@ def _compile(setting: _Setting, request: Request, recorded: Tree | None = None) 
         only=tuple(request.only),
         workdir=earlier.workdir if earlier and setting.stored else str(workdir),
         paths=tuple(own),
+        inputs=spec.inputs,
     )
     paths = {name: found.path for name, found in inputs.items() if found}
     notices = (*spec.params.notices, *snapshot.notices(own))

@@ -23,7 +23,9 @@ from gpurun.spec.schema import definition
 
 
 class Market:
-    def __init__(self, spec: Spec, problems: Problems) -> None:
+    def __init__(self, spec: Spec, problems: Problems, *, reviewing: bool = False) -> None:
+        """A reviewer may lack the config that defines a backend. Its phases then have no price."""
+        self._reviewing = reviewing
         self._spec, self._problems, self._config = spec, problems, Config.load()
         self._offers: dict[tuple[str, Hardware], Sequence[Offer]] = {}
         params = spec.params
@@ -42,13 +44,15 @@ class Market:
             choice = stated[name] if name in stated else self._unstated(name, list(stated))
             if choice is not None:
                 account = sorted(backend_class(choice.type).ACCOUNT_OPTIONS & choice.options.keys())
-                self.choices[name] = choice  # ACCOUNT
+                self.choices[name] = replace(choice, account=tuple(account))
 
     def _unstated(self, name: str, stated: list[str]) -> BackendChoice | None:
         if self._config.type_of(name):
             return BackendChoice(self._config.entry(name).type)
         if name in backend_types() or not backend_types():
             return BackendChoice(name)
+        if self._reviewing and name in self._spec.named_backends:
+            return None
         message = f"there is no backend {name!r}"
         hint = suggest(name, [*stated, *self._config.entries, *backend_types()])
         place = self._spec.named_backends.get(name)
@@ -77,7 +81,8 @@ class Market:
         if stated < offer.price_per_hour:
             self._problems.add(
                 self._spec.root.at("backends", name, PRICE),
-                f"a spec cannot lower a price, and {offer.machine} costs {format_money(offer.price_per_hour)} an hour",
+                f"a spec cannot lower a price, and {offer.machine} costs "
+                f"{format_money(offer.price_per_hour)} an hour",
                 f"If you pay less, set backends.{name}.{PRICE} in {config_path()}.",
             )
         return replace(offer, price_per_hour=stated, priced=None)

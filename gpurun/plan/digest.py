@@ -30,7 +30,7 @@ def plan_digest(plan: Plan) -> str:
     head = to_json(replace(plan, phases={}, jobs=()))
     del head["digest"], head["phases"]
     for choice in head["backends"].values():
-        for key in choice.pop("account", ()):
+        for key in choice.pop("account"):
             choice["options"].pop(key, None)
     head["jobs"] = sorted(
         (to_json(replace(job, phases=())) | {"phases": sorted(job.phases)} for job in plan.jobs),

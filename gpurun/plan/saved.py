@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import os
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -52,6 +52,8 @@ class Recipe:
     workdir: str
     #: Where `files` and any parameter files were, from that workdir.
     paths: tuple[str, ...]
+    #: Each input's path, as the spec gives it.
+    inputs: Mapping[str, str | None] = field(default_factory=dict)
     version: int = 1
 
     def pack(self, shelf: StoredShelf) -> dict[str, bytes]:
@@ -68,6 +70,12 @@ class Recipe:
     def unpack(files: Mapping[str, bytes], source: str) -> tuple[Recipe, StoredShelf]:
         recipe = Recipe.parse(files.get(INDEX, b""), source)
         return recipe, StoredShelf(recipe.files[0], files, recipe.extends)
+
+
+def recipe_of(plan: Plan) -> Recipe:
+    """For a plan that was just compiled."""
+    assert plan.origin is not None
+    return Recipe.unpack(plan.origin.spec_files, plan.name)[0]
 
 
 @dataclass(frozen=True)

@@ -106,9 +106,8 @@ def check_bounds(plan: Plan) -> None:
             parts = sorted(shares(plan, figure).items(), key=lambda part: -part[1])
             dearest = ", ".join(f"{name} {shown(amount)}" for name, amount in parts[:5] if amount)
             what = "The dearest" if figure == "cost" else "The longest"
-            refusals.append(
-                f"the worst case is {shown(worst)}, over bounds.{key} of {shown(limit)}. {what}: {dearest}."
-            )
+            total = f"the worst case is {shown(worst)}, over bounds.{key} of {shown(limit)}"
+            refusals.append(f"{total}. {what}: {dearest}.")
     if refusals:
         raise BoundError(
             "\n".join(refusals),

@@ -67,7 +67,9 @@ class Node:
         """The node at `path`, or the last one on the way there: a place to point to."""
         node = self
         for step in path:
-            if (node.kind == "map" and step in node.value) or (node.kind == "list" and isinstance(step, int) and step < len(node.value)):
+            if (node.kind == "map" and step in node.value) or (
+                node.kind == "list" and isinstance(step, int) and step < len(node.value)
+            ):
                 node = node.value[step]
             else:
                 break

@@ -159,7 +159,9 @@ class _Resolver:
             return None
         if typed and not types and not node.value.startswith(("[", "{")):
             return _guess_argument(node.value)
-        if (typed and (not types or {"array", "object"} & set(types))) or (node.textual and node.literal and types == ["array"]):
+        if (typed and (not types or {"array", "object"} & set(types))) or (
+            node.textual and node.literal and types == ["array"]
+        ):
             node = _structured(node, types)
         options = [
             _schema(kind, items) for kind in sorted(types, key=lambda t: t == "string") if kind != "null"

@@ -1,4 +1,4 @@
-"""Nodes to values, as the schema directs: templates are filled in, and scalars take the type that is wanted."""
+"""Nodes to values, as the schema directs: templates are filled in, and scalars take the wanted type."""
 
 from __future__ import annotations
 

@@ -106,7 +106,7 @@ def _read_phases(context: Context) -> dict[str, Phase]:
             if "[" in need and need not in phases and not problems.count:
                 problems.add(node, f"there is no cell {need!r}", suggest(need, phases), need)
             elif need in groups and groups[need].matrix is not None and keys[:1] == ["metrics"]:
-                hint = f"Name a cell, as in phases[{cells[need][0].name!r}], or read them all from $GPURUN_NEEDS."
+                hint = f"Name a cell, as in phases[{cells[need][0].name!r}], or read $GPURUN_NEEDS."
                 problems.add(node, f"{need!r} has a matrix, so each of its cells has its own metrics", hint)
     return phases
 

@@ -1,4 +1,4 @@
-"""Images and hardware: from the values that were read to records, with the checks that a schema cannot make."""
+"""Images and hardware: from values to records, with the checks that a schema cannot make."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""What typed text means. Where no type is asked for, only what YAML 1.1 and 1.2 users agree on is not text."""
+"""What typed text means. With no type asked for, whatever YAML's versions would change stays text."""
 
 from __future__ import annotations
 

@@ -22,11 +22,11 @@ MAX_SOURCE_FILES = 120_000
 SAVED_PLAN_START = b'{\n "saved_plan":'
 
 _CLUTTER = {".git", ".gpurun", "__pycache__", ".DS_Store"}
-_TOP_KEY = r"""(?m)(?:^|\A\s*\{.*?|^\s+(?="))["']?%s"""
-_SPEC_MARKS = [
-    re.compile(_TOP_KEY % key)
-    for key in (r"""version["']?\s*:\s*["']?1\b""", r"""(phases|extends)["']?\s*:""")
-]
+#: The start of a key, in block or flow style. A match may be a nested key: two have to come together.
+_KEY = r"""(?:^[ ]{0,8}|[{,][ ]?)["']?"""
+_VERSION = re.compile(_KEY + r"""version["']?[ ]*:\s*["']?1["']?[ ]*(?:[,}#]|$)""", re.MULTILINE)
+_PHASES = re.compile(_KEY + r"""phases["']?[ ]*:""", re.MULTILINE)
+_EXTENDS = re.compile(r"""^["']?extends["']?[ ]*:[^:]{0,400}?\.(?:ya?ml|json)\b""", re.MULTILINE)
 
 #: Whether a path is ignored. A folder's ends in `/`.
 Ignores = Callable[[str], bool]
@@ -190,7 +190,7 @@ class Walk:
 def is_spec(head: bytes) -> bool:
     """Whether a file that starts like this is a spec, as far as can be told without parsing it."""
     text = head.decode(encoding_of(head), errors="ignore").replace("\r", "\n")
-    return all(mark.search(text) for mark in _SPEC_MARKS)
+    return bool(_EXTENDS.search(text) or (_VERSION.search(text) and _PHASES.search(text)))
 
 
 def is_spec_file(path: Path) -> bool:

@@ -1,0 +1,69 @@
+"""diff: what a change to a spec means."""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+import click
+
+from gpurun.cli.output import json_option, print_json, say, show
+from gpurun.cli.specs import override_options
+from gpurun.core.errors import EXIT_FAILED, EXIT_USAGE
+
+
+@click.command()
+@click.argument("sides", metavar="A B | [PATH]...", nargs=-1)
+@click.option(
+    "--base", metavar="REV", help="Compare the specs under each PATH (default: specs/) with the merge base."
+)
+@override_options
+@click.option("--backend", metavar="NAME", help="Price both sides on this backend.")
+@click.option("--format", "form", type=click.Choice(["terminal", "markdown", "json"]), default="terminal")
+@click.option("--exit-code", is_flag=True, help="Exit 1 if anything differs.")
+@json_option
+def diff(
+    sides: tuple[str, ...],
+    base: str | None,
+    sets: tuple[str, ...],
+    params_files: tuple[Path, ...],
+    backend: str | None,
+    form: str,
+    exit_code: bool,
+    as_json: bool,
+) -> int:
+    """Show what a change means, with whatever weakens the experiment first. Runs nothing.
+
+    A side is a spec, REV:path, a saved plan, a run or an archive.
+
+    \b
+    Examples:
+      gpurun diff HEAD:specs/softmax.yaml specs/softmax.yaml
+      gpurun diff latest specs/softmax.yaml
+      gpurun diff --base origin/main --format markdown
+    """
+    if base is None and len(sides) != 2:
+        raise click.UsageError("Give two sides to compare, or --base REV.")
+
+    from gpurun.engine.diff import diff_base, diff_sides, reviewing
+    from gpurun.report.diff import diffs_markdown, render_diff
+
+    request = reviewing(sets, params_files, backend)
+    diffs = (
+        [diff_sides(sides[0], sides[1], request)]
+        if base is None
+        else diff_base(base, list(map(Path, sides)), request)
+    )
+    changed = [entry for entry in diffs if entry.status != "same"]
+    if as_json or form == "json":
+        weakens = any(change.weakens for entry in diffs for change in entry.changes)
+        print_json({"changed": bool(changed), "weakens": weakens, "specs": changed})
+    elif form == "markdown":
+        say(diffs_markdown(diffs))
+    elif not changed:
+        say("No changes.")
+    else:
+        for number, entry in enumerate(changed):
+            show(render_diff(entry) + "\n" * (number < len(changed) - 1))
+    if any(entry.status == "invalid" for entry in diffs):
+        return EXIT_USAGE
+    return EXIT_FAILED if exit_code and changed else 0

@@ -1,0 +1,132 @@
+"""A git revision as a folder. Files are read from git's objects, so no hook or filter runs."""
+
+from __future__ import annotations
+
+import os
+import subprocess
+import tempfile
+from bisect import bisect_left
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import NamedTuple
+
+from gpurun.core.digests import CHUNK
+from gpurun.core.errors import UsageError
+from gpurun.spec.repository import Repository, git, git_command
+
+_LINK, _SUBMODULE, _EXECUTABLE = "120000", "160000", "100755"
+
+
+class _Blob(NamedTuple):
+    path: str
+    mode: str
+    object: str
+    #: The working tree whose git has it: a submodule's is not its parent's.
+    owner: Path
+
+
+def commit_of(root: Path, revision: str) -> str:
+    try:
+        return (
+            git(root, "rev-parse", "--verify", "--end-of-options", f"{revision}^{{commit}}").decode().strip()
+        )
+    except UsageError:
+        raise UsageError(
+            f"git knows no revision {revision!r}", remedy="A shallow clone may lack it."
+        ) from None
+
+
+def merge_base(root: Path, revision: str) -> str:
+    commit = commit_of(root, revision)
+    try:
+        return git(root, "merge-base", commit, "HEAD").decode().strip()
+    except UsageError:
+        remedy = "In CI, fetch the whole history: `fetch-depth: 0`."
+        raise UsageError(f"{revision} and HEAD have no commit in common", remedy=remedy) from None
+
+
+def _blobs(owner: Path, commit: str, prefix: str) -> Iterator[_Blob]:
+    for line in git(owner, "ls-tree", "-r", "-z", "--full-tree", commit).split(b"\0")[:-1]:
+        about, _, path = os.fsdecode(line).partition("\t")
+        mode, _, name = about.split()
+        if {"", ".", "..", ".git"} & set(path.lower().split("/")):
+            continue
+        if mode != _SUBMODULE:
+            yield _Blob(prefix + path, mode, name, owner)
+        elif (owner / path / ".git").exists():
+            try:
+                yield from _blobs(owner / path, name, f"{prefix}{path}/")
+            except UsageError:
+                continue  # The submodule's clone lacks that commit.
+
+
+class Checkout(Repository):
+    """Folders and links are there from the start. A file is written when it is first asked for."""
+
+    root: Path
+
+    def __init__(self, source: Path, commit: str, name: str, folder: Path) -> None:
+        super().__init__(folder)
+        self.name = name
+        self._blobs = sorted(_blobs(source, commit, ""))
+        self._written: set[str] = set()
+        for parent in {os.path.dirname(blob.path) for blob in self._blobs}:
+            os.makedirs(folder / parent, exist_ok=True)
+        self._write([blob for blob in self._blobs if blob.mode == _LINK])
+
+    def paths(self, under: str) -> list[str]:
+        return [blob.path for blob in self._below(under)]
+
+    def _below(self, path: str) -> list[_Blob]:
+        if path == ".":
+            return self._blobs
+        exact, first, last = (bisect_left(self._blobs, (path + end,)) for end in ("", "/", "0"))
+        return [blob for blob in self._blobs[exact : exact + 1] if blob.path == path] + self._blobs[
+            first:last
+        ]
+
+    def label(self, path: Path) -> str:
+        return f"{self.name}:{os.path.relpath(path, self.root)}"
+
+    def ignored(self, folder: Path) -> frozenset[str]:
+        return frozenset()
+
+    def fetch(self, path: Path) -> None:
+        if path.is_relative_to(self.root):
+            self._write(self._below(path.relative_to(self.root).as_posix()))
+
+    def _write(self, blobs: list[_Blob]) -> None:
+        blobs = [blob for blob in blobs if blob.path not in self._written]
+        self._written.update(blob.path for blob in blobs)
+        for owner in {blob.owner for blob in blobs}:
+            own = [blob for blob in blobs if blob.owner == owner]
+            with tempfile.TemporaryFile() as names:
+                names.write("".join(f"{blob.object}\n" for blob in own).encode())
+                names.seek(0)
+                command = git_command(owner, "cat-file", "--batch")
+                with subprocess.Popen(command, stdin=names, stdout=subprocess.PIPE) as process:
+                    for blob in own:
+                        self._receive(blob, process)
+
+    def _receive(self, blob: _Blob, process: subprocess.Popen[bytes]) -> None:
+        assert process.stdout is not None
+        header, target = process.stdout.readline().split(), self.root / blob.path
+        if len(header) != 3:
+            raise UsageError(f"git does not have the contents of {self.name}:{blob.path}")
+        left = int(header[2])
+        # Every folder exists already, so a name that is taken can only be a second entry for one path.
+        with open(os.devnull if os.path.lexists(target) or blob.mode == _LINK else target, "wb") as file:
+            while left and (chunk := process.stdout.read(min(left, CHUNK))):
+                left -= file.write(chunk)
+                if blob.mode == _LINK and not os.path.lexists(target) and b"\0" not in chunk:
+                    os.symlink(chunk[:4000], target)
+            if blob.mode == _EXECUTABLE and file.name != os.devnull:
+                os.fchmod(file.fileno(), 0o755)
+        process.stdout.read(1)
+
+
+@contextmanager
+def checked_out(source: Path, commit: str, name: str) -> Iterator[Checkout]:
+    with tempfile.TemporaryDirectory(prefix="gpurun-") as scratch:
+        yield Checkout(source, commit, name, Path(os.path.realpath(scratch)))

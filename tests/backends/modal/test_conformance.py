@@ -38,7 +38,8 @@ class TestModal(Conformance):
     label = "modal"
 
     @pytest.fixture(scope="class")
-    def harness(self, modal_server):
+    @classmethod
+    def harness(cls, modal_server):
         modal_server.reset()
         yield ModalHarness(modal_server)
         assert modal_server.errors == []

@@ -29,7 +29,7 @@ if TYPE_CHECKING:
 MAX_SCRATCH = 8 << 30
 
 _RECORD = re.compile(
-    r"jobs/[^/]+/machine\.json|phases/[^/]+/attempt-\d+/(receipt|out/metrics|out/samples)\.json"
+    r"jobs/[^/]+/(machine|manifest)\.json|phases/[^/]+/attempt-\d+/(receipt|out/metrics|out/samples)\.json"
 )
 _LOG = re.compile(r"phases/[^/]+/attempt-\d+/log(-end)?\.txt")
 _ALWAYS_UNPROVED = "That the measurements happened: samples and logs can be made up along with their hashes."

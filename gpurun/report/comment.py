@@ -11,7 +11,7 @@ from gpurun.report.summary import summarise
 
 #: GitHub refuses a comment of more than 65,536 characters.
 _ROOM = 60_000
-_REFERENCE = ("Phases", "Spend and bounds", "Machine", "Machines", "Lineage")
+_REFERENCE = ("Phases", "Attempts", "Spend and bounds", "Machine", "Machines", "Lineage")
 
 
 def render_comment(run: Run) -> str:
@@ -36,7 +36,7 @@ def render_comment(run: Run) -> str:
 
 
 def _section(section: Section) -> str:
-    body = "\n\n".join(filter(None, map(_block, section.blocks)))
+    body = "\n\n".join(filter(None, map(markdown_block, section.blocks)))
     if not body:
         return ""
     if section.folded or section.title in _REFERENCE:
@@ -54,7 +54,7 @@ def _row(cells: Iterable[str]) -> str:
     return f"| {' | '.join(cells)} |"
 
 
-def _block(block: Block) -> str:
+def markdown_block(block: Block) -> str:
     if isinstance(block, Words):
         return _cell(block)
     if isinstance(block, Log):

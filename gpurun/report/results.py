@@ -7,6 +7,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from gpurun.core.receipt import Receipt
+from gpurun.core.units import format_size
 from gpurun.evidence.run import Run
 from gpurun.report.charts import limit_chart, speedup_chart, times
 from gpurun.report.document import (
@@ -28,6 +29,8 @@ Row = Mapping[str, Any]
 _VERDICT_TONES: dict[str, Tone] = {"faster": "good", "slower": "bad", "inconclusive": "warn"}
 _FLAGS = {"beyond_limit": "beyond the limit", "synchronises": "host time", "same_kernels": "same kernels"}
 _FAULTS = {"zeros": "all zeros", "constant": "a constant", "input": "the input unchanged"}
+_TRAFFIC = {"dram_read_bytes": "DRAM read", "dram_write_bytes": "Written"}
+_SHARES = {"dram_percent": "DRAM", "sm_percent": "SM", "occupancy_percent": "Occupancy"}
 _UNCHECKED = "Unchecked: the phase reported these samples itself, and no oracle has seen its outputs."
 
 
@@ -44,7 +47,9 @@ def measurements(run: Run, *, brief: bool) -> tuple[list[Words], list[Section]]:
                 checked.append(_oracle(receipt, brief))
             elif kind == "benchmark":
                 timed.append(_benchmark(receipt, brief))
-            elif kind == "run" and "cases" in receipt.metrics:
+            elif kind == "profile":
+                checked.append(([], _profile(receipt)))
+            elif "cases" in receipt.metrics:
                 timed += _unchecked(receipt, brief)
         except (LookupError, TypeError, ValueError, AttributeError):
             # Masking a short secret can turn any number into text.
@@ -64,7 +69,13 @@ def measurements(run: Run, *, brief: bool) -> tuple[list[Words], list[Section]]:
 
 
 def _warnings(metrics: Row) -> list[Block]:
-    skipped = [Words(f"{name} runs only when {when}.", "quiet") for name, when in metrics["skipped"].items()]
+    by_condition: dict[str, list[str]] = {}
+    for name, when in metrics["skipped"].items():
+        by_condition.setdefault(when, []).append(name)
+    skipped = [
+        Words(f"Skipped {', '.join(names)}: only when {when}.", "quiet")
+        for when, names in by_condition.items()
+    ]
     return [*(Words(f"Warning: {text}.", "warn") for text in metrics["warnings"][:20]), *skipped]
 
 
@@ -74,7 +85,7 @@ def _oracle(receipt: Receipt, brief: bool) -> tuple[list[Words], Section]:
     for variant, result in metrics["variants"].items():
         error = result["error"]
         detail = count(result["cases"], "case")
-        detail += "" if error is None else f"; largest error {error:.0%} of the tolerance"
+        detail += "" if error is None else f"; largest error {round(error * 100, 1):g}% of the tolerance"
         verdict = Words("passed", "good") if result["passed"] else Words("failed", "bad")
         rows.append(
             [variant, "pass", verdict, detail if result["passed"] else value_text(result["reason"], 400)]
@@ -107,6 +118,35 @@ def _oracle(receipt: Receipt, brief: bool) -> tuple[list[Words], Section]:
             Words(f"The oracle {name} passed {passed}, and rejected {count(controls, 'wrong one')}.")
         )
     return findings, Section(f"Oracle: {name}", blocks + _warnings(metrics))
+
+
+def _profile(receipt: Receipt) -> Section:
+    metrics = receipt.metrics
+    blocks: list[Block] = [Words(metrics["measured"], "quiet")] if "measured" in metrics else []
+    checks: list[list[str | Words]] = [
+        [
+            name,
+            Words("clean", "good") if check["passed"] else Words("failed", "bad"),
+            f"{check['calls']:,}",
+            "" if check["findings"] is None else f"{check['findings']:,}",
+            ", ".join(check["variants"]),
+        ]
+        for name, check in metrics.get("checks", {}).items()
+    ]
+    blocks += capped(Grid(("Check", "Result", "Calls", "Findings", "In"), checks, (2, 3)), 20)
+    calls = [
+        [
+            case_text(call["case"]),
+            call["variant"],
+            str(call["launches"]),
+            *("" if call[key] is None else format_size(call[key]) for key in _TRAFFIC),
+            *("" if call[key] is None else f"{call[key]:.0f}%" for key in _SHARES),
+        ]
+        for call in metrics.get("profiles", ())
+    ]
+    header = ("Case", "Variant", "Launches", *_TRAFFIC.values(), *_SHARES.values())
+    blocks += capped(Grid(header, calls, range(2, len(header))), 100)
+    return Section(f"Profile: {receipt.phase} ({metrics['tool']})", blocks)
 
 
 def _benchmark(receipt: Receipt, brief: bool) -> tuple[list[Words], Section]:
@@ -158,7 +198,7 @@ def _findings(rows: Sequence[Row], place: str) -> Iterator[Words]:
         )
 
 
-def _duration(us: float) -> str:
+def microseconds(us: float) -> str:
     value, unit = (us, "µs") if us < 999.95 else (us / 1e3, "ms") if us < 999_950 else (us / 1e6, "s")
     return f"{value:.{3 if value < 9.9995 and unit != 'µs' else 2 if value < 99.995 else 1}f} {unit}"
 
@@ -225,7 +265,7 @@ def _result(name: str, result: Row, baseline: str) -> list[str | Words]:
     rates = [result.get("gb_per_s"), result.get("tflops")]
     return [
         name,
-        _duration(result["median_us"]),
+        microseconds(result["median_us"]),
         speedup,
         interval,
         verdict,

@@ -28,7 +28,7 @@ def render_run(run: Run) -> RenderableType:
     parts: list[RenderableType] = []
     for section in document.sections:
         parts += [Text(), Text(printable(section.title), style="bold")]
-        parts += [Padding(part, (0, 0, 0, 2), expand=False) for part in _blocks(*section.blocks)]
+        parts += [Padding(part, (0, 0, 0, 2), expand=False) for part in terminal_blocks(*section.blocks)]
     status = _text(document.status)
     status.stylize("bold")
     parts += [Text(), status]
@@ -40,7 +40,7 @@ def render_run(run: Run) -> RenderableType:
     return Group(*parts)
 
 
-def _blocks(*blocks: Block) -> Iterator[RenderableType]:
+def terminal_blocks(*blocks: Block) -> Iterator[RenderableType]:
     for block in blocks:
         if isinstance(block, Words):
             yield _text(block)

@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from gpurun.core.receipt import Checked
+from gpurun.core.receipt import Checked, Receipt
 from gpurun.core.text import log_tail
 from gpurun.core.units import format_duration, format_money
 from gpurun.evidence.journal import PhaseState
@@ -35,12 +35,12 @@ def summarise(run: Run, *, brief: bool = False) -> Document:
     packing = read_packing(run.dir) if run.status != "running" else Packing()
     findings, results = measurements(run, brief=brief)
     failures = list(_failures(run, packing, brief))
-    phases = Section("Phases", _phases(run, brief))
+    phases = [Section("Phases", _phases(run, brief)), Section("Attempts", _attempts(run, brief))]
     middle = [*results, *_metrics(run, brief), Section("Expectations", _expectations(run, brief))]
     if brief:
-        sections = [phases, *middle, *failures]
+        sections = [*phases, *middle, *failures]
     else:
-        sections = [*failures, *middle, phases, *circumstances(run, packing)]
+        sections = [*failures, *middle, *phases, *circumstances(run, packing)]
     if packing.omitted:
         left_out = count(len(packing.omitted), "file")
         findings.append(Words(f"{left_out} left out of the archive and listed there by hash.", "quiet"))
@@ -122,11 +122,12 @@ def _expectations(run: Run, brief: bool) -> list[Block]:
     failed: list[list[str | Words]] = []
     others: dict[tuple[str, str, str], list[Checked]] = {}
     for name, checked in _checks(run):
+        that = " ".join(checked.that.split())
         if checked.result == "failed":
             where = "" if checked.case is None else f"{case_text(checked.case)}: "
-            failed.append([name, checked.that, Words("failed", "bad"), where + (checked.detail or "")])
+            failed.append([name, that, Words("failed", "bad"), where + (checked.detail or "")])
         elif checked.result == "skipped" or not brief:
-            others.setdefault((run.plan.phases[name].group, checked.that, checked.result), []).append(checked)
+            others.setdefault((run.plan.phases[name].group, that, checked.result), []).append(checked)
     rest: list[list[str | Words]] = []
     for (group, that, result), checks in others.items():
         detail = (checks[0].detail or "") if len(checks) == 1 or result == "skipped" else ""
@@ -147,11 +148,39 @@ def _note(run: Run, name: str) -> str:
         notes.append(f"cached, from {receipt.cache.reused}")
     elif receipt and receipt.cache and receipt.cache.reason:
         notes.append(f"not cached: {receipt.cache.reason}")
-    if receipt and receipt.startup and "candidate" in receipt.scope:
-        notes.append(case_text(receipt.scope["candidate"]))
+    if receipt and (shape := _shape(run, receipt)):
+        notes.append(shape)
     if receipt and receipt.waited >= 1:
         notes.append(f"waited {format_duration(receipt.waited)} for a GPU")
     return "; ".join(notes)
+
+
+def _shape(run: Run, receipt: Receipt) -> str:
+    """The attempt's launch shape, by the keys that the spec's candidates state."""
+    stated = {key for candidate in run.plan.phases[receipt.phase].candidates for key in candidate}
+    shape = {key: value for key, value in (receipt.scope.get("candidate") or {}).items() if key in stated}
+    return case_text(shape) if shape else ""
+
+
+def _attempts(run: Run, brief: bool) -> list[Block]:
+    """The story of each phase that took several attempts, or whose shapes the catalog put in another order."""
+    rows: list[list[str | Words]] = []
+    moved: list[Block] = []
+    for name, state in run.phases.items():
+        for receipt in state.receipts:
+            moved += [
+                Words(f"{name}: {reason}", "quiet")
+                for reason in (receipt.startup.moved if receipt.startup else ())
+            ]
+            if len(state.receipts) > 1:
+                status = Words(receipt.failure or receipt.status, STATUS_TONES[receipt.status])
+                note = "; ".join(filter(None, [_shape(run, receipt), value_text(receipt.reason or "")]))
+                first = receipt is state.receipts[0]
+                rows.append(
+                    [name * first, str(receipt.attempt), status, format_duration(receipt.seconds), note]
+                )
+    most = 12 if brief else 200
+    return capped(Grid(("Phase", "Attempt", "End", "Time", "Note"), rows, (1, 3)), most) + moved[:most]
 
 
 def _time(*states: PhaseState) -> str:

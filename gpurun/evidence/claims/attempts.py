@@ -56,18 +56,21 @@ def _check_receipt(audit: Audit, record: str, receipt: Receipt, needs: Mapping[s
         audit.fault(
             record, f"says complete, with exit code {receipt.exit_code} and failure {receipt.failure}"
         )
-    if receipt.failure in ("lost", "preempted") or (receipt.status == "cancelled" and not receipt.scope):
+    if not receipt.scope and receipt.status not in _WELL:
         # The engine wrote this one, for a worker that no longer could.
         if receipt.metrics or receipt.expectations:
             audit.fault(record, "holds results, though the attempt never ended")
         return
     if receipt.sources != run.plan.sources.digest:
         audit.fault(record, "ran in other sources than the plan's")
-    for name, need in needs.items():
-        if not need.ended_well and not run.plan.phases[name].allow_failure:
-            audit.fault(record, f"ran although {name}, which it needs, was {need.status}")
     _check_machine(audit, record, receipt)
     _check_metrics(audit, record, receipt)
+    for name, need in needs.items():
+        if need.receipt and need.receipt.failure == "lost" and need.receipt.job == receipt.job:
+            audit.unproved.append(f"The results of {receipt.phase}: the files of {name} never came home.")
+            return
+        if not need.ended_well and not run.plan.phases[name].allow_failure:
+            audit.fault(record, f"ran although {name}, which it needs, was {need.status}")
     if phase.when is None and not phase.expect and phase.kind == "run":
         if receipt.status == "skipped" or receipt.expectations:
             audit.fault(record, "speaks of conditions that the plan does not have")
@@ -78,6 +81,8 @@ def _check_receipt(audit: Audit, record: str, receipt: Receipt, needs: Mapping[s
     metrics = {name: need.receipt.metrics for name, need in needs.items() if need.receipt}
     scope = full_scope(phase, run.plan.params, receipt.scope, metrics)
     _check_conditions(audit, record, receipt, scope)
+    if phase.kind == "profile" and receipt.metrics:
+        audit.unproved.append(f"The counters and findings of {receipt.phase}: they are the tool's own word.")
     if phase.kind in ("oracle", "benchmark"):
         from gpurun.evidence.claims.measurements import check_measurement
 

@@ -83,14 +83,15 @@ def _against_plan(samples: Samples, measure: Measure, passed: bool) -> Iterator[
 
 def _against_place(audit: Audit, samples: Samples, receipt: Receipt) -> Iterator[str]:
     snapshot = {file.path: file.sha256 for file in audit.run.plan.sources.files}
+    functions = [*samples.variants.values(), samples.inputs, samples.reference, samples.check]
+    named = {function.rpartition(":")[0] for function in functions if function} & snapshot.keys()
     for path, sha256 in samples.sources.items():
-        if snapshot.get(path, sha256) != sha256:
+        if snapshot.get(path, sha256) != sha256 and path.endswith(".py"):
             yield f"was measured with another {path} than the plan's"
+        elif snapshot.get(path, sha256) != sha256:
+            audit.unproved.append(f"Where {path} came from: {receipt.phase} built it anew before loading it.")
     if receipt.status == "complete":
-        functions = [*samples.variants.values(), samples.inputs, samples.reference, samples.check]
-        files = {function.rpartition(":")[0] for function in functions if function}
-        for path in sorted(files & snapshot.keys() - samples.sources.keys()):
-            yield f"does not say which {path} it loaded"
+        yield from (f"does not say which {path} it loaded" for path in sorted(named - samples.sources.keys()))
     # A cached oracle's device is the one of the run that it comes from.
     if samples.device and not receipt.cached:
         held = receipt.gpus[0].uuid if receipt.gpus else None

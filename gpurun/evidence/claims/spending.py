@@ -9,6 +9,8 @@ from gpurun.core.units import format_duration, format_money
 from gpurun.evidence.claims.audit import Audit
 from gpurun.evidence.ledger import Entry
 from gpurun.evidence.packing import receipts
+from gpurun.evidence.run import read_record
+from gpurun.worker.job import Manifest
 
 _LEDGER = "ledger.jsonl"
 
@@ -28,7 +30,7 @@ def check_ledger(audit: Audit) -> None:
             standing[entry.job] = entry
     _check_jobs(audit, standing)
     spent = f"{format_money(run.ledger.cost)} and {format_duration(run.ledger.gpu_seconds)} of GPU time"
-    audit.proved.append(f"The ledger adds up to {spent}, and covers every attempt.")
+    audit.proved.append(f"The ledger adds up to {spent}, and covers its jobs' time.")
     _check_bounds(audit)
 
 
@@ -40,17 +42,31 @@ def _check_jobs(audit: Audit, standing: dict[str, Entry]) -> None:
         if receipt.failure not in ("lost", "preempted"):
             seconds[receipt.job] += receipt.seconds
             gpu_seconds[receipt.job] += receipt.seconds * len(receipt.gpus)
-    for name in seconds.keys() & run.jobs.keys():
-        entry, offer = standing.get(name), run.jobs[name].offer
+    for name in sorted(seconds.keys() & run.jobs.keys()):
+        entry, job = standing.get(name), run.jobs[name]
         if entry is None or entry.run_id != run.run_id:
             audit.fault(_LEDGER, f"has no entry for the job {name}")
-        elif entry.price_per_hour != offer.price_per_hour:
+            continue
+        if entry.price_per_hour != job.offer.price_per_hour:
             audit.fault(_LEDGER, f"prices the job {name} otherwise than the journal does")
+        if entry.kind == "reserve":
+            audit.unproved.append(f"What the job {name} cost: its end is unknown, so its reservation counts.")
+            continue
         # Receipts and ledger read different clocks, and a provider's may count whole seconds.
-        elif entry.kind == "settle" and (
-            entry.seconds < 0.98 * seconds[name] - 1 or entry.gpu_seconds < 0.98 * gpu_seconds[name] - 1
-        ):
-            audit.fault(_LEDGER, f"counts less time for the job {name} than its receipts do")
+        least, least_gpu = 0.98 * seconds[name] - 1, 0.98 * gpu_seconds[name] - 1
+        path = f"jobs/{name}/manifest.json"
+        if path in audit.files:
+            manifest = read_record(Manifest, run.dir / path)
+            least = max(least, manifest.seconds)
+            least_gpu = least_gpu if job.offer.dedicated else max(least_gpu, manifest.gpu_seconds)
+        if job.allowance is not None and least > job.allowance:
+            least, least_gpu = job.allowance, min(least_gpu, job.allowance * job.offer.gpus)
+        if entry.seconds >= least - 1e-6 and entry.gpu_seconds >= least_gpu - 1e-6:
+            continue
+        if path in audit.files:
+            audit.fault(_LEDGER, f"counts less time for the job {name} than its worker did")
+        else:
+            audit.unproved.append(f"What the job {name} cost: it vanished, and its receipts count more time.")
 
 
 def _check_bounds(audit: Audit) -> None:

@@ -38,12 +38,11 @@ class GoogleHarness(Harness):
 
 class OnGoogle:
     @pytest.fixture(scope="class")
-    def harness(self, tmp_path_factory):
+    @classmethod
+    def harness(cls, tmp_path_factory):
         cloud = FakeGoogle(tmp_path_factory.mktemp("cloud"))
-        options = {**cloud.account, **self.options}
-        yield GoogleHarness(
-            self.label, options, cloud.env, {"pip": ["packaging"]}, self.hardware, cloud=cloud
-        )
+        options = {**cloud.account, **cls.options}
+        yield GoogleHarness(cls.label, options, cloud.env, {"pip": ["packaging"]}, cls.hardware, cloud=cloud)
         cloud.close()
         assert cloud.violations == []
         assert len(cloud.created) == len(set(cloud.created))

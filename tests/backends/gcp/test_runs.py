@@ -32,7 +32,7 @@ SPEC = f"""
 def user(cloud, folder, kind, spec=SPEC, **options):
     project = Project(folder)
     project.spec(spec)
-    project.config.write_text(json.dumps({"backend": kind, "backends": {kind: {**cloud.account, **options}}}))
+    project.config.write_text(json.dumps({"backends": {kind: {**cloud.account, **options}}}))
     project.env |= {**cloud.env, "TOKEN": "hush-hush", "RUNS": str(folder / "runs")}
     return project
 
@@ -100,8 +100,8 @@ def test_the_next_gpu_of_the_list_is_tried(cloud, tmp_path):
             cloud.stockouts = set(ZONES) if b"machineTypes/a3-" in call.data else set()
 
     cloud.observer = sell_out
-    spec = "{bounds: {cost: 5}, phases: {a: {run: 'true', timeout: 1m, hardware: {gpu: [H100, L4, none]}}}}"
-    project = user(cloud, tmp_path, "gce", spec[1:-1].replace("}, phases", "}\nphases"), spot=True)
+    spec = "bounds: {cost: 5}\nphases: {a: {run: 'true', timeout: 1m, hardware: {gpu: [H100, L4, none]}}}"
+    project = user(cloud, tmp_path, "gce", spec, spot=True)
     apply(project, "gce")
     asked = [body["machineType"].rpartition("/")[2] for body in cloud.compute.inserted]
     assert asked == ["a3-highgpu-1g"] * 3 + ["g2-standard-4"]
@@ -162,23 +162,34 @@ def test_a_kept_vm_is_charged_in_full_and_gc_deletes_it(cloud, tmp_path):
 
 
 def kill_at(folder, kind, number, abandoned):
-    """Kill the client when its call of this number has taken effect. False: it made fewer."""
-    cloud = FakeGoogle(folder / "cloud")
+    """Kill the client when its call of this number has taken effect. Repeats of a poll are not counted.
+
+    Returns what existed in the cloud at that moment, or None if the client made fewer calls.
+    """
+    cloud, counted, reads, existing = FakeGoogle(folder / "cloud"), [], set(), []
     try:
         project = user(cloud, folder, kind)
         project.env["GPURUN_POLL_INTERVAL"] = "0.2"
         client = project.start("apply", "spec.yaml", "--backend", kind, "--yes", "--json")
 
         def observe(call, when):
-            if when == "after" and call.who == "client" and cloud.count("*") >= number:
-                client.kill()
+            key = (call.method, *call.path.values(), call.query.get("prefix"), call.query.get("alt"))
+            if when == "after" and call.who == "client" and key not in reads:
+                counted.append(key)
+                if call.method.lower().endswith(("get", "list", "output")):
+                    reads.add(key)
+                else:
+                    reads.clear()
+                if len(counted) == number:
+                    client.kill()
+                    existing.extend(cloud.leftovers())
 
         cloud.observer = observe
         _, err = client.communicate()
         cloud.observer = lambda call, when: None
         if client.returncode != -signal.SIGKILL:
             assert client.returncode == 0, err
-            return False
+            return None
         if abandoned:
             # With no client, all that is billed goes by itself, and a secret does by the deadline.
             wait_for(lambda: all(left in cloud.run.jobs or "/secrets/" in left for left in cloud.leftovers()))
@@ -187,34 +198,31 @@ def kill_at(folder, kind, number, abandoned):
             wait_for(lambda: cloud.leftovers() == list(cloud.run.jobs))
         if any((project.home / "runs").glob("[!.]*")):
             run = project.run("resume", "latest", "--yes", "--json").json
-            assert (run["status"], (folder / "runs").read_text(), len(cloud.machines)) == (
-                "complete",
-                "ran\n",
-                1,
-            )
+            ran = (folder / "runs").read_text()
+            assert (run["status"], ran, len(cloud.machines)) == ("complete", "ran\n", 1)
             check_books(cloud, project, run)
         else:
             assert cloud.created == []
-        return True
+        return existing
     finally:
         cloud.close()
 
 
 @pytest.mark.timeout(3600)
 @pytest.mark.parametrize("kind", KINDS)
-@pytest.mark.parametrize("abandoned", [False, True], ids=["resumed at once", "abandoned"])
-def test_the_client_is_killed_at_an_api_call(tmp_path, kind, abandoned):
+def test_the_client_is_killed_at_an_api_call(tmp_path, kind):
     """A seeded sample. GPURUN_EXHAUSTIVE=1 takes every call in turn."""
     everything = bool(os.environ.get("GPURUN_EXHAUSTIVE"))
-    numbers = range(1, 1000) if everything else [random.Random(f"{kind}{abandoned}").randrange(20, 45)]
-    killed = 0
+    numbers = range(1, 1000) if everything else [random.Random(kind).randrange(32, 46)]
+    live = 0
     for number in numbers:
         print(f"killing at call {number}")
-        if not kill_at(tmp_path / str(number), kind, number, abandoned):
+        if (existing := kill_at(tmp_path / f"{number}-abandoned", kind, number, True)) is None:
             break
-        killed += 1
-        shutil.rmtree(tmp_path / str(number))
-    assert killed >= (45 if everything else 1)
+        if existing:
+            live += 1
+            kill_at(tmp_path / f"{number}-resumed-at-once", kind, number, False)
+    assert live >= (20 if everything else 1)
 
 
 @pytest.mark.parametrize(

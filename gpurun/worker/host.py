@@ -25,6 +25,7 @@ from gpurun.worker.job import GRACE, MANIFEST_FILE, SECRETS_VARIABLE, WORKER_LOG
 
 ALIVE_FILE = "alive"
 PID_FILE = "pid"
+_SWEPT_FILE = "swept"
 _ALIVE_VARIABLE = "GPURUN_ALIVE_FD"
 #: How long a stopped worker may take to hash and publish what its phase left.
 _PUBLISHING = 60.0
@@ -93,10 +94,12 @@ def poll(folder: Path) -> HostStatus:
         return HostStatus("running")
     if (folder / MANIFEST_FILE).exists():
         return HostStatus("ended", "exited")
-    if (folder / PID_FILE).exists() or (folder / WORKER_LOG).exists():
-        swept = folder / "swept"
-        return HostStatus("ended", "lost", swept.stat().st_mtime if swept.exists() else None)
-    return HostStatus("absent")
+    # A worker that never wrote its pid has run nothing, and was over when it last wrote to its log.
+    claimed = (folder / PID_FILE).exists()
+    last = folder / (_SWEPT_FILE if claimed else WORKER_LOG)
+    if last.exists():
+        return HostStatus("ended", "lost", last.stat().st_mtime)
+    return HostStatus("ended", "lost") if claimed else HostStatus("absent")
 
 
 def stop(folder: Path) -> None:
@@ -127,7 +130,7 @@ def sweep(folder: Path) -> None:
     if not processes.kill_all(lambda: processes.marked(folder.name, folder / PID_FILE)):
         raise UnavailableError(f"some processes of {folder.name} do not end, even when killed")
     with suppress(OSError):
-        (folder / "swept").touch(exist_ok=False)
+        (folder / _SWEPT_FILE).touch(exist_ok=False)
 
 
 def _wait(condition: Callable[[], bool], seconds: float) -> bool:

@@ -75,11 +75,11 @@ def test_wall_time_stops_the_run(project):
 def test_output_is_bounded(project, command):
     project.spec(f"""
         phases: {{a: {{run: 'cd "$GPURUN_OUT"; {command}'}}}}
-        bounds: {{output: 1MB}}
+        bounds: {{output: 1MiB}}
     """)
     run = project.apply(code=3)
     assert run["phases"]["a"]["failure"] == "output"
-    assert sum(len(data) for name, data in archived(run).items() if "attempt-1" in name) < 1.01e6
+    assert sum(len(data) for name, data in archived(run).items() if "attempt-1" in name) < 1.01 * 2**20
 
 
 def test_sibling_reruns_cannot_both_have_the_total(project, tmp_path):

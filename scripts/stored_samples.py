@@ -54,7 +54,12 @@ phases:
       cases: {size: [1, 33]}
   bench:
     timeout: 5m
-    benchmark: {oracle: check, baseline: often, processes: 3, budget: 0.2s, cases: {size: "${{ params.sizes }}"}}
+    benchmark:
+      oracle: check
+      baseline: often
+      processes: 3
+      budget: 0.2s
+      cases: {size: "${{ params.sizes }}"}
     expect:
       - results.once.speedup > 1.5
       - {that: results.once.of_limit > 0.9, when: machine.gpu}

@@ -7,7 +7,7 @@ from pathlib import Path
 from gpurun.core.digests import FileEntry, digest_bytes
 from gpurun.core.errors import EvidenceError
 from gpurun.core.files import replacing, write_atomic
-from gpurun.engine.verify import verify
+from gpurun.engine.verify import check_sealed
 from gpurun.evidence.archive import write_archive
 from gpurun.evidence.bag import describe_faults
 from gpurun.evidence.packing import REPORT, pack
@@ -27,7 +27,7 @@ def seal(run: Run, archive: Path) -> None:
         with replacing(archive, durable=True) as file:
             write_archive(file, run, packing, [*files, FileEntry(REPORT, digest_bytes(page), len(page))])
             file.flush()
-            if faults := verify(file.name).problems:
+            if faults := check_sealed(Path(file.name), run, packing):
                 raise EvidenceError(f"the evidence in {run.dir} does not verify:\n{describe_faults(faults)}")
     except OSError as error:
         raise EvidenceError(

@@ -17,9 +17,9 @@ from gpurun.evidence.claims.attempts import check_attempts, check_status
 from gpurun.evidence.claims.audit import Audit, differences
 from gpurun.evidence.claims.files import check_files, check_plan
 from gpurun.evidence.claims.spending import check_ledger
-from gpurun.evidence.packing import LOG_END_BYTES, RECORDS, REPORT, read_packing
+from gpurun.evidence.packing import LOG_END_BYTES, RECORDS, REPORT, Packing, read_packing
 from gpurun.evidence.provenance import statement
-from gpurun.evidence.run import read_run
+from gpurun.evidence.run import Run, read_run
 from gpurun.report.page import EDITIONS, edition_of, render_page
 
 if TYPE_CHECKING:
@@ -80,6 +80,25 @@ def verify(archive: str | os.PathLike[str], signers: str | os.PathLike[str] | No
         return replace(failed, signer=signer, problems=tuple(dict.fromkeys(audit.faults)))
     proved, unproved = tuple(audit.proved), (_ALWAYS_UNPROVED, *audit.unproved)
     return Verification(True, str(path), bag.name, audit.run.status, bag.identity, signer, proved, unproved)
+
+
+def check_sealed(archive: Path, run: Run, packing: Packing) -> tuple[Fault, ...]:
+    """The same checks, for an archive that has just been made from `run`.
+
+    Every byte is read back, and must have the hash that its file in the run's folder had. The claims
+    can then be checked on those files, which takes half the time and no room on the disk.
+    """
+    within_limits = _needed()
+
+    def nothing(path: str, size: int) -> None:
+        within_limits(path, size)
+
+    bag = read_bag(archive, run.dir, nothing)
+    if bag.faults:
+        return bag.faults
+    audit = Audit(run, packing, bag.files)
+    _check_claims(audit, bag)
+    return tuple(dict.fromkeys(audit.faults))
 
 
 def require_verified(archive: Path) -> Verification:

@@ -15,6 +15,8 @@ _BASELINE_COLOUR = -1
 
 
 def times(ratio: float) -> str:
+    if not 1e-3 <= ratio < 1e6:
+        return f"{ratio:.1e}×"
     return f"{ratio:.{0 if ratio >= 99.95 else 1 if ratio >= 9.995 else 2 if ratio >= 0.0995 else 4}f}×"
 
 

@@ -18,6 +18,7 @@ def render_comment(run: Run) -> str:
     document = summarise(run)
     parts = [
         f"## {escape(document.title)}",
+        escape(document.description[:2000]),
         f"**{escape(document.status.text)}**",
         "\n".join(f"- {_cell(finding)}" for finding in document.findings),
     ]
@@ -31,7 +32,7 @@ def render_comment(run: Run) -> str:
             room -= len(text) + 2
     if dropped:
         parts.append(f"Too long for a comment, but in the HTML report: {escape(', '.join(dropped)[:1000])}.")
-    parts.append(f"<sub>{escape(document.subtitle[-1000:])}</sub>")
+    parts.append(f"<sub>{escape(document.subtitle)}</sub>")
     return "\n\n".join(filter(None, parts)) + "\n"
 
 

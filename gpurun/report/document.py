@@ -72,6 +72,7 @@ class Section(NamedTuple):
 
 class Document(NamedTuple):
     title: str
+    description: str
     subtitle: str
     status: Words
     findings: Sequence[Words]
@@ -101,8 +102,15 @@ def case_text(case: Any) -> str:
 
 
 def capped(grid: Grid, most: int) -> list[Block]:
-    """The grid's first rows, and word of the rest."""
-    if len(grid.rows) <= most:
-        return [grid] if grid.rows else []
-    rest = Words(f"… and {count(len(grid.rows) - most, 'more row')}; the receipts hold them all.", "quiet")
-    return [grid._replace(rows=grid.rows[:most]), rest]
+    """The grid's first rows without their empty columns, and word of the other rows."""
+    rows = grid.rows[:most]
+    used = [index for index in range(len(grid.header)) if any(words(row[index]).text for row in rows)]
+    shown = Grid(
+        [grid.header[index] for index in used],
+        [[row[index] for index in used] for row in rows],
+        [place for place, index in enumerate(used) if index in grid.numeric],
+    )
+    blocks: list[Block] = [shown] if used else []
+    if rest := len(grid.rows) - len(rows):
+        blocks.append(Words(f"… and {count(rest, 'more row')}; the run's records hold them all.", "quiet"))
+    return blocks

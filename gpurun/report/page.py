@@ -19,7 +19,7 @@ from gpurun.report.summary import summarise
 #: must still be drawn as they were; the stored sample archives fail their test otherwise.
 EDITIONS = (1,)
 
-_LANE, _COLOURS = 13, 6
+_LANE, _COLOURS = 13, 8
 _POLICY = "default-src 'none'; style-src 'unsafe-inline'"
 _FOOTER = (
     "Run <code>gpurun verify</code> on this run's archive to recompute these figures from the raw samples "
@@ -50,7 +50,8 @@ def render_page(run: Run, edition: int = EDITIONS[-1]) -> bytes:
         '<meta name="viewport" content="width=device-width,initial-scale=1">',
         _tag("title", f"{document.title}: {run.status}"),
         f"<style>\n{Path(__file__).with_name('page.css').read_text('utf-8')}</style></head><body>",
-        f"<header>{_tag('h1', document.title)}{_tag('p', document.subtitle)}",
+        f"<header>{_tag('h1', document.title)}{_tag('p', document.subtitle, 'quiet')}",
+        _tag("p", document.description) if document.description else "",
         f'<div class="verdict {document.status.tone}">{_tag("strong", document.status.text)}<ul>',
         *(_tag("li", *finding) for finding in document.findings),
         "</ul></div></header><main>",
@@ -137,7 +138,8 @@ def _chart(chart: Chart) -> Iterator[str]:
             for lane, bar in enumerate(bars)
         )
         height = 8 + _LANE * (1 if chart.serial else len(bars))
-        yield f'{_tag("span", label)}<div style="min-height:{height}px"><svg>{rules}{shapes}</svg></div>'
+        name = _tag("span", label).replace(",", ",<wbr>")
+        yield f'{name}<div style="min-height:{height}px"><svg>{rules}{shapes}</svg></div>'
     ticks = "".join(
         f'<text class="tick" x="{_x(at)}" y="14">{_text(text)}</text>' for at, text in chart.ticks
     )

@@ -7,6 +7,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from gpurun.core.receipt import Receipt
+from gpurun.core.stats import median
 from gpurun.core.units import format_size
 from gpurun.evidence.run import Run
 from gpurun.report.charts import limit_chart, speedup_chart, times
@@ -51,7 +52,7 @@ def measurements(run: Run, *, brief: bool) -> tuple[list[Words], list[Section]]:
                 checked.append(([], _profile(receipt)))
             elif "cases" in receipt.metrics:
                 timed += _unchecked(receipt, brief)
-        except (LookupError, TypeError, ValueError, AttributeError):
+        except (LookupError, TypeError, ValueError, AttributeError, ArithmeticError):
             # Masking a short secret can turn any number into text.
             note = Words("These metrics cannot be shown; the phase's receipt holds them.", "warn")
             checked.append(([], Section(name, [note])))
@@ -115,7 +116,7 @@ def _oracle(receipt: Receipt, brief: bool) -> tuple[list[Words], Section]:
         controls = len(metrics["must_fail"]) + sum(fate == "rejected" for fate in metrics["faults"].values())
         passed = f"{count(len(metrics['variants']), 'variant')} on {count(metrics['case_count'], 'case')}"
         findings.append(
-            Words(f"The oracle {name} passed {passed}, and rejected {count(controls, 'wrong one')}.")
+            Words(f"The oracle passed {passed}, and rejected {count(controls, 'wrong one')} ({name}).")
         )
     return findings, Section(f"Oracle: {name}", blocks + _warnings(metrics))
 
@@ -184,13 +185,17 @@ def _findings(rows: Sequence[Row], place: str) -> Iterator[Words]:
         for name, result in row["results"].items():
             if name != row["baseline"] and result["speedup"] is not None:
                 against.setdefault((name, row["baseline"]), []).append(result)
-    for (name, baseline), results in against.items():
+    ranked = sorted(against.items(), key=lambda item: -median([result["speedup"] for result in item[1]]))
+    for rank, ((name, baseline), results) in enumerate(ranked):
+        impossible = any("beyond_limit" in result["flags"] for result in results)
+        # The leaders, and any bad news. The table has the rest.
+        if rank >= 3 and not impossible and all(result["verdict"] != "slower" for result in results):
+            continue
         speedups = sorted(result["speedup"] for result in results)
         reach = " to ".join(dict.fromkeys([times(speedups[0]), times(speedups[-1])]))
         verdicts = Counter(result["verdict"] for result in results).most_common()
         tally = ", ".join(f"{verdict} on {number}" for verdict, number in verdicts)
         tally = f"{tally} of {count(len(rows), 'case')}" if len(rows) > 1 else verdicts[0][0]
-        impossible = any("beyond_limit" in result["flags"] for result in results)
         caveat = " Some of its times are beyond what the hardware allows." if impossible else ""
         yield Words(
             f"{name} runs at {reach} the speed of {baseline}: {tally} ({place}).{caveat}",
@@ -224,15 +229,10 @@ def _timings(rows: Sequence[Row], brief: bool) -> list[Block]:
             for name in row.get("failed", ())
         ]
         lines += [[label if index == 0 else "", *line] for index, line in enumerate(cells)]
-    # A terminal has no room for a rate beside its share of the limit.
-    columns = [
-        i for i in range(len(header)) if any(line[i] for line in lines) and not (brief and i in (6, 7))
-    ]
-    grid = Grid(
-        [header[i] for i in columns],
-        [[line[i] for i in columns] for line in lines],
-        [at for at, i in enumerate(columns) if i not in (0, 1, 5)],
-    )
+    if brief:
+        # A terminal has no room for the rates beside their share of the limit.
+        lines = [[*line[:6], "", "", line[8]] for line in lines]
+    grid = Grid(header, lines, (2, 3, 4, 6, 7, 8))
     blocks: list[Block] = [Words(f"Every case has {shared}.", "quiet")] if shared else []
     if not brief:
         drawn = list(zip(labels, rows, strict=True))[:60]

@@ -46,9 +46,8 @@ def summarise(run: Run, *, brief: bool = False) -> Document:
         findings.append(Words(f"{left_out} left out of the archive and listed there by hash.", "quiet"))
     return Document(
         title=run.plan.name,
-        subtitle=" · ".join(
-            filter(None, [run.plan.description.strip(), run.run_id, moment(run.header.created)])
-        ),
+        description=run.plan.description.strip(),
+        subtitle=f"Run {run.run_id}, {moment(run.header.created)}",
         status=Words(_headline(run), STATUS_TONES[run.status]),
         findings=[*_trouble(run, brief), *findings, *_expected(run)],
         sections=[section for section in sections if section.blocks],
@@ -70,24 +69,24 @@ def closing_facts(run: Run) -> Iterator[tuple[str, str]]:
 
 
 def _tally(states: list[PhaseState]) -> str:
-    return ", ".join(
-        f"{number:,} {status}" for status, number in Counter(s.status for s in states).most_common()
-    )
+    found: Counter[str] = Counter(state.status for state in states)
+    return ", ".join(f"{found[status]:,} {status}" for status in STATUS_TONES if found[status])
 
 
 def _headline(run: Run) -> str:
     states = list(run.phases.values())
     whole = all(state.status == "complete" for state in states)
-    tally = count(len(states), "phase") if whole else f"of {count(len(states), 'phase')}, {_tally(states)}"
-    took = f" in {format_duration(max(0.0, run.ended - run.header.created))}" if run.ended else ""
+    tally = count(len(states), "phase") if whole else f"{count(len(states), 'phase')} ({_tally(states)})"
+    took = f" after {format_duration(max(0.0, run.ended - run.header.created))}" if run.ended else ""
     return f"{run.status.capitalize()}{took}: {tally}"
 
 
 def _trouble(run: Run, brief: bool) -> Iterator[Words]:
     failed = [name for name, state in run.phases.items() if state.status in _FAILED]
-    if run.reason and run.status != "complete":
-        yield Words(run.reason, STATUS_TONES[run.status])
-    for name in failed[: 0 if brief else 3]:
+    told = run.reason or ""
+    if told:
+        yield Words(told, STATUS_TONES[run.status])
+    for name in [name for name in failed if not told.startswith(f"{name}: ")][: 0 if brief else 3]:
         allowed = run.plan.phases[name].allow_failure
         reason = value_text(run.phases[name].reason or "", 300)
         text = f"{name} failed{', as it may' if allowed else ''}: {reason}"
@@ -163,7 +162,7 @@ def _shape(run: Run, receipt: Receipt) -> str:
 
 
 def _attempts(run: Run, brief: bool) -> list[Block]:
-    """The story of each phase that took several attempts, or whose shapes the catalog put in another order."""
+    """The story of each phase that took several attempts, or whose shapes the catalog reordered."""
     rows: list[list[str | Words]] = []
     moved: list[Block] = []
     for name, state in run.phases.items():
@@ -205,9 +204,7 @@ def _phases(run: Run, brief: bool) -> list[Block]:
             rows.append(
                 [name, Words(state.status, STATUS_TONES[state.status]), _time(state), _note(run, name)]
             )
-    width = 4 if any(row[3] for row in rows) else 3
-    grid = Grid(("Phase", "Status", "Time", "Note")[:width], [row[:width] for row in rows], (2,))
-    return capped(grid, 100 if brief else 1000)
+    return capped(Grid(("Phase", "Status", "Time", "Note"), rows, (2,)), 100 if brief else 1000)
 
 
 def _failures(run: Run, packing: Packing, brief: bool) -> Iterator[Section]:

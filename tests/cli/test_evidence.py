@@ -87,5 +87,5 @@ def test_report_of_an_archive_is_its_own_page_or_markdown(project, forged, tmp_p
     assert project.run("report", SAMPLE).out == page
     result = project.run("report", SAMPLE, "-o", "out/pr.md", "--json").json
     assert (result["format"], result["path"]) == ("markdown", str(project.root / "out/pr.md"))
-    assert (project.root / "out/pr.md").read_text().startswith("## sample\n\n**Complete in")
+    assert (project.root / "out/pr.md").read_text().startswith("## sample\n\nA little of everything")
     assert "does not verify" in project.run("report", forged, code=1).err

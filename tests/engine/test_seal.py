@@ -24,6 +24,7 @@ def applied(project, *arguments, **options):
     result = project.apply(*arguments, **options)
     archive = project.home / "archives" / f"{result['run_id']}.tar.gz"
     assert result["archive"] == str(archive)
+    assert gpurun.verify(archive).problems == ()
     return read_run(project.home / "runs" / result["run_id"], archive=archive)
 
 

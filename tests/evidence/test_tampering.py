@@ -245,6 +245,10 @@ CAREFUL = {
         lambda f: in_results(f, lambda metrics: metrics.update(loss=0.9), "phases/sweep*/attempt-1"),
         "says complete, but the expectation metrics.loss < 0.5 does not hold",
     ),
+    "a figure in an expectation's detail": (
+        lambda f: f.edit(f"{BENCH}/receipt.json", lambda r: r["expectations"][0].update(detail="it is 999")),
+        "expectations[0].detail",
+    ),
     "expectations dropped": (in_receipt("bench", expectations=[]), "expectations has 0 entries"),
     "a failure called complete": (in_receipt("flaky", status="complete"), "says complete, with exit code 3"),
     "a failure called skipped": (

@@ -100,7 +100,7 @@ def test_every_form_has_the_results(sample):
 def test_the_page_has_the_verdict_first_and_loads_nothing(sample):
     html = render_page(sample).decode()
     order = [
-        "Complete in",
+        "Complete after",
         "once runs at",
         "Speed-up over often",
         "share of the measured limit",

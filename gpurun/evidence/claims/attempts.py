@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Mapping
 from typing import Any
 
 from gpurun.core.files import whole_lines
-from gpurun.core.receipt import Receipt, attempt_folder
+from gpurun.core.receipt import Checked, Receipt, attempt_folder
 from gpurun.core.records import to_json
 from gpurun.evidence.claims.audit import Audit, differences
 from gpurun.evidence.journal import PhaseState, Step
@@ -14,6 +15,7 @@ from gpurun.evidence.packing import METRICS, receipts
 from gpurun.evidence.run import parse_record
 
 _WELL = ("complete", "skipped")
+_NUMBER = re.compile(r"\d+(?:\.\d+)?(?:e[+-]?\d+)?")
 
 
 def check_attempts(audit: Audit) -> None:
@@ -131,13 +133,24 @@ def _check_conditions(audit: Audit, record: str, receipt: Receipt, scope: Mappin
             audit.fault(record, f"says {receipt.status}, but the phase's `when` is {str(wanted).lower()}")
     if receipt.status == "complete" or receipt.expectations:
         due = check_expectations(phase, scope, receipt.metrics)
-        skip = () if audit.same_release else ("detail",)
         if broken := [check for check in due if check.result == "failed" and receipt.status == "complete"]:
             audit.fault(record, f"says complete, but the expectation {broken[0].that} does not hold")
-        elif where := next(
-            differences(to_json(receipt.expectations), to_json(due), "expectations", skip), None
-        ):
+        stated, found = (_gist(checks, audit.same_release) for checks in (receipt.expectations, due))
+        if not broken and (where := next(differences(stated, found, "expectations"), None)):
             audit.fault(record, where)
+
+
+def _gist(checks: tuple[Checked, ...], figures: bool) -> list[dict[str, Any]]:
+    """A detail's words may be Python's own, and the worker's Python is not this one. Its figures count."""
+    return [
+        {
+            **to_json(check),
+            "detail": sorted(map(float, _NUMBER.findall(check.detail or "")))
+            if figures and check.result == "passed"
+            else None,
+        }
+        for check in checks
+    ]
 
 
 def check_status(audit: Audit) -> None:

@@ -21,7 +21,7 @@ _CLOSE = 2e-5
 
 @dataclass
 class Audit:
-    #: Its folder holds the records, the raw samples and the ends of the logs, and nothing else.
+    #: Its folder is sure to hold only the records, the raw samples and the ends of the logs.
     run: Run
     packing: Packing
     #: The payload as it was found, by stored path.

@@ -56,7 +56,7 @@ def phase_medians(mode: str) -> list[float]:
 
 
 def both_clocks(call: Callable[[], torch.Tensor], timer: DeviceTimer) -> tuple[float, float]:
-    """The medians of CUPTI's and the timer's readings of the same calls. CUPTI's is first start to last end."""
+    """The medians of CUPTI's reading, from first start to last end, and the timer's, of the same calls."""
     watch, ours, mark = Stopwatch(gate_us=500), [], torch.zeros(1, device="cuda")
     call()
     with torch.profiler.profile(

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import signal
 import sys
 from contextlib import closing
 from importlib import import_module
@@ -38,8 +37,6 @@ def main(arguments: list[str]) -> int:
         return EXIT_USAGE
     if request.kind == "profile":
         return _profile(request)
-    # A timeout or a cancel then still leaves the cases that were finished.
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
     with closing(Server()) as server:
         return Supervisor(request, server).run(out)
 

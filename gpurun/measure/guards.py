@@ -72,6 +72,9 @@ def banded_allocations() -> Iterator[list[Banded]]:
             tensor = allocate(*args, **options)
             if not active or type(tensor) is not torch.Tensor or tensor.layout != torch.strided:
                 return tensor
+            # torch's graph trees and Triton's autotuner keep account of the memory that they ask for.
+            if sys._getframe(1).f_globals.get("__name__", "").startswith(("torch.", "triton.")):
+                return tensor
             if tensor.is_meta or not tensor.numel() or options.get("pin_memory") or "out" in options:
                 return tensor
             if tensor.is_cuda and torch.cuda.is_current_stream_capturing():

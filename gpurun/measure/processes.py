@@ -59,6 +59,10 @@ class Server:
         self._pending = b""
         self._child: int | None = None
 
+    @property
+    def step(self) -> Step:
+        return self._board.read()
+
     def run(self, order: Order, overdue: Callable[[Step], bool]) -> Iterator[Report | Ending]:
         """The process's reports, and last its ending. It is killed at a step that is `overdue`."""
         self._board.post("starting")
@@ -70,11 +74,11 @@ class Server:
             for report in reports:
                 if report.ended is not None:
                     self._child = None
-                    yield killed or Ending(report.ended, self._board.read())
+                    yield killed or Ending(report.ended, self.step)
                     return
                 self._child = report.started or self._child
                 yield report
-            if self._child and not killed and overdue(step := self._board.read()):
+            if self._child and not killed and overdue(step := self.step):
                 killed = Ending(-signal.SIGKILL, step, time.monotonic() - step.since)
                 self._kill()
         yield Ending(self._process.wait() or 1, Step("importing torch"))

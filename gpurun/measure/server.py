@@ -15,6 +15,7 @@ from gpurun.core.records import decode, from_json
 from gpurun.measure.messages import Board, Order, Report, send
 from gpurun.measure.request import EXIT_UNAVAILABLE
 
+_OLDEST_TORCH = "2.6"
 TORCH_REMEDY = 'Add `pip: ["torch>=2.11,<2.14"]` to the phase\'s image.'
 
 
@@ -26,9 +27,11 @@ def serve(orders: int, reports: int, board: int) -> None:
     try:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "Failed to initialize NumPy")
-            import torch  # noqa: F401
+            import torch
+        if torch.__version__ < _OLDEST_TORCH:
+            raise ImportError(f"{torch.__version__} is older than {_OLDEST_TORCH}")
     except (ImportError, OSError) as error:
-        message = f"torch cannot be imported by {sys.executable} ({error}). {TORCH_REMEDY}"
+        message = f"torch cannot be used by {sys.executable} ({error}). {TORCH_REMEDY}"
         send(reports, Report(error=message, exit_code=EXIT_UNAVAILABLE))
         return
     from gpurun.measure.child import obey

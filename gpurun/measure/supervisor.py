@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import os
+import signal
 import sys
 import time
 from collections.abc import Mapping
@@ -83,6 +84,8 @@ class Supervisor:
     def run(self, out: Path) -> int:
         """Measure, leave the records in `out`, and return the exit code."""
         code = EXIT_ORACLE_FAILED
+        # A timeout or a cancel then still leaves the cases that were finished.
+        signal.signal(signal.SIGTERM, signal.default_int_handler)
         try:
             self.cases, self.fixed_patience = expand(self.request.measure.cases), _fixed_patience()
             if self.samples.variants:
@@ -92,7 +95,12 @@ class Supervisor:
             self.samples = replace(self.samples, error=str(error))
         except KeyboardInterrupt:
             code = EXIT_FAILED
-            self.samples = replace(self.samples, error=f"it was stopped after {len(self.records)} cases")
+            step = self.server.step
+            doing = f"{step.who.name} was {step.doing}" if step.who else step.doing
+            self.samples = replace(
+                self.samples, error=f"it was stopped after {len(self.records)} cases, while {doing}"
+            )
+        signal.signal(signal.SIGTERM, signal.SIG_IGN)
         samples = replace(self.samples, cases=tuple(self.records))
         metrics = summarise(samples)
         write_atomic(out / SAMPLES_FILE, encode(samples))
@@ -123,6 +131,8 @@ class Supervisor:
             share = budget / (wanted - process) / len(self.cases)
             share = share if measure.budget else min(share, CASE_SECONDS)
             took = self._pass(process, share)
+            if took == math.inf:
+                return
             budget -= share * len(self.cases)
             if process == 0:
                 # The first process also compiles, and runs the whole oracle, so it says little of the next.
@@ -134,7 +144,10 @@ class Supervisor:
                 return
 
     def _pass(self, process: int, share: float) -> float:
-        """Take one process through all cases, replacing it as often as it dies. Returns the seconds."""
+        """Take one process through all cases, replacing it as often as it dies.
+
+        Returns the seconds that it took, which are infinite if the timeout cut it short.
+        """
         began, position = time.monotonic(), 0
         while position < len(self.cases):
             rejected = [name for row in self.records for name, c in row.must_fail.items() if not c.passed]
@@ -190,6 +203,9 @@ class Supervisor:
         return step.who is not None and time.monotonic() - step.since > self._patience(step)
 
     def _blame(self, ending: Ending, position: int) -> None:
+        # The signal that stops a phase can reach the measuring process before it reaches this one.
+        if ending.code == -signal.SIGTERM:
+            raise KeyboardInterrupt
         if ending.step.who is None:
             raise _Stop(f"on {case_label(self.cases[position])}, the measuring process {ending}")
         cause: Cause = "crash" if ending.stuck is None else "hang"

@@ -22,7 +22,7 @@ from gpurun.measure.guards import poison
 from gpurun.measure.loading import LoadError, explain, load, show_traceback
 from gpurun.measure.messages import Board, Who
 from gpurun.measure.rejection import Rejected, Tainted
-from gpurun.measure.watch import Watch, apply_settings, refuse_new_threads
+from gpurun.measure.watch import Watch, apply_settings, refuse_stray_threads
 
 #: Makes a call in some way, such as under a timer, and returns its result.
 Runner = Callable[[Callable[[], Any]], Any]
@@ -239,15 +239,17 @@ class Trial:
             seed_torch(self.session.measure.seed + SETUP_SEED, self._kind)
             threads, began = threading.enumerate(), time.monotonic()
             outputs = outputs_of(run(lambda: function(*values)))
-            # A first call may start a pool for good, as compilers do.
-            if contender.calls:
-                refuse_new_threads(threads)
+            # Compilers leave threads of their own behind on a first call.
+            started = [one for one in threading.enumerate() if contender.calls and one not in threads]
             self.session.wait()
             contender.seconds = time.monotonic() - began
             contender.calls += 1
-            if not quick:
-                arguments.inspect(mutates)
-            self._judge(contender, outputs, values, quick)
+            try:
+                if not quick:
+                    arguments.inspect(mutates)
+                self._judge(contender, outputs, values, quick)
+            finally:
+                refuse_stray_threads(started)
             written = tensors_in(outputs) or tensors_in([values[position] for position in mutates])
             contender.written = sum(tensor.nbytes for tensor in written)
             if look:

@@ -88,8 +88,10 @@ class Watch:
             raise Rejected("stream", "it left another CUDA stream as the current one")
 
 
-def refuse_new_threads(before: list[threading.Thread]) -> None:
-    if started := [thread for thread in threading.enumerate() if thread not in before]:
-        for thread in started:
-            thread.join(1.0)
-        raise Rejected("thread", "it returned while a thread that it had started was still running")
+def refuse_stray_threads(started: list[threading.Thread]) -> None:
+    """Of the threads that outlived a call, one that ends soon was at work. One that stays is a pool's."""
+    deadline = time.monotonic() + 1.0
+    for thread in started:
+        thread.join(max(0.0, deadline - time.monotonic()))
+        if not thread.is_alive():
+            raise Rejected("thread", "it returned while a thread that it had started was still running")

@@ -126,3 +126,14 @@ def test_cold_mode_empties_the_cache_and_does_not_count_that(measure):
         return metrics["cases"][0]["results"]["v"]["median_us"]
 
     assert 1.1 < median("cold") / median("warm") < 5
+
+
+@pytest.mark.gpu
+def test_torch_compile_with_its_own_graphs(measure):
+    variants = {
+        "plain": double,
+        "graphed": {"setup": lambda x: torch.compile(double, mode="reduce-overhead")},
+    }
+    metrics = measure(variants, inputs=randn, reference=double, kind="benchmark", device="cuda")
+    assert metrics["passed"], metrics["reason"]
+    assert "synchronises" not in metrics["cases"][0]["results"]["graphed"]["flags"]

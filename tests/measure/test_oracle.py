@@ -1,3 +1,4 @@
+from concurrent.futures import ThreadPoolExecutor
 from fractions import Fraction
 
 import pytest
@@ -288,3 +289,14 @@ def test_a_check_that_zeros_satisfy_fails_the_oracle(measure):
         assert variant(randn(device)).isfinite().all()
 
     assert "it accepts all zeros" in measure({"v": double}, check=finite)["reason"]
+
+
+def test_a_pool_of_threads_may_grow(measure):
+    pools = []
+
+    def pooled(x):
+        if len(pools) < 2:
+            pools.append(ThreadPoolExecutor(1))
+        return pools[-1].submit(double, x).result()
+
+    assert measure({"v": pooled}, inputs=randn, reference=double)["passed"]

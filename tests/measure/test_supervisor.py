@@ -89,6 +89,7 @@ def test_being_stopped_leaves_the_finished_cases_and_no_process(phases):
     # The log's pipe closes only once the stalled process is gone too.
     ended = phases.finish(process)
     assert (ended.code, ended.metrics["passed"], ended.metrics["case_count"]) == (1, False, 1)
+    assert ended.last_line.endswith("while stalls was running")
 
 
 def test_files_import_their_neighbours_and_every_one_is_hashed(phases, tmp_path):
@@ -168,3 +169,13 @@ def test_a_missing_torch_is_named_with_its_remedy(phases, tmp_path):
     ended = phases.run("oracle", {"v": "k.py:double"}, env={"PYTHONPATH": path}, **ORACLE)
     assert ended.code == EXIT_UNAVAILABLE
     assert sys.executable in ended.last_line and "Add `pip: [" in ended.last_line
+
+
+def test_a_benchmark_keeps_to_its_timeout_with_fewer_processes(phases):
+    phases.write("k.py", KERNELS)
+    settings = {"processes": 10_000, "request": {"seconds": 25}}
+    phases.write("s.py", "import time\ndef setup(x):\n    time.sleep(0.5)\n    return lambda x: x * 2\n")
+    ended = phases.run("benchmark", {"v": Variant(setup="s.py:setup")}, **settings, **ORACLE)
+    assert ended.code == 0, ended.log
+    assert ended.metrics["processes"] < 25 and ended.metrics["cases"][0]["results"]["v"]["median_us"] > 0
+    assert ended.metrics["warnings"][0].startswith("the timeout ")

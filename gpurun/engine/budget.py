@@ -197,8 +197,13 @@ class Budget:
             build_cost=build_cost,
         )
 
-    def settle(self, job: JobRecord, status: Status, manifest: Manifest | None, gpus: int) -> None:
-        """Replace the reservation of a job whose end is confirmed. In doubt, the larger figure counts."""
+    def settle(
+        self, job: JobRecord, status: Status, manifest: Manifest | None, gpus: int, staged_in: float | None
+    ) -> None:
+        """Replace the reservation of a job whose end is confirmed. In doubt, the larger figure counts.
+
+        `staged_in` is how long staging, and so any remote build, was seen to take.
+        """
         with self._ledger.exclusive() as entries:
             mine = [entry for entry in entries if entry.job == job.name]
             if len(mine) != 1:
@@ -210,9 +215,10 @@ class Budget:
                 gpu_seconds = manifest.gpu_seconds
             else:
                 gpu_seconds = min(seconds * gpus, mine[0].gpu_seconds or math.inf)
-            self._ledger.append(
-                self._entry(True, job.name, job.offer, seconds, gpu_seconds, mine[0].build_cost)
-            )
+            build_cost = mine[0].build_cost
+            if staged_in is not None and staged_in < job.offer.remote_build:
+                build_cost *= staged_in / job.offer.remote_build
+            self._ledger.append(self._entry(True, job.name, job.offer, seconds, gpu_seconds, build_cost))
 
 
 def _finite(seconds: float) -> float | None:

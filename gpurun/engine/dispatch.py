@@ -68,6 +68,7 @@ class Dispatch:
     _status: Status = _NOT_STARTED
     _stopped: bool = False
     _overdue: bool = False
+    _staged_in: float | None = None
 
     def launch(
         self,
@@ -78,8 +79,10 @@ class Dispatch:
         """For a job whose name and reservation are on record."""
         try:
             job, cargo, secrets = pack()
+            began = time.monotonic()
             with staging:  # So that two jobs do not build one image, or upload one blob, side by side.
                 persist(self.backend, lambda: self.backend.stage(job, cargo))
+            self._staged_in = time.monotonic() - began
             if self.stopping.is_set():
                 raise Interrupted("stopped")
             self._start(self._with_deadline(job, wall_deadline), secrets)
@@ -283,7 +286,7 @@ class Dispatch:
         found = self.collector.gpus
         gpus = self.record.offer.gpus if found is None else min(found, self.record.offer.gpus)
         self.recorder.ballast.ensure(
-            lambda: self.budget.settle(self.record, status, self.collector.manifest, gpus)
+            lambda: self.budget.settle(self.record, status, self.collector.manifest, gpus, self._staged_in)
         )
         self.record = replace(
             self.record, step="settled", ended=status.ended or time.time(), detail=end.reason

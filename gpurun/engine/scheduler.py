@@ -263,7 +263,8 @@ class Scheduler:
         elif planned and end.end == "no_capacity":
             tried = self._declined[planned.phases[0]] = self._declined.get(planned.phases[0], 0) + 1
             if tried < len(planned.offers):
-                self._recorder.observer.notice(f"{end.reason}; trying {planned.offers[tried].machine}")
+                cause = (end.reason or "").partition("\n")[0]
+                self._recorder.observer.notice(f"{cause}; trying {planned.offers[tried].machine}")
             else:
                 self._give_up(phases, JobEnd("unavailable", end.reason))
         elif planned and end.end in ("lost", "finished"):

@@ -315,6 +315,8 @@ class GcpBackend(Backend):
             records = self._files.records(name)
         if seen.state == "absent" and not records.keys() & {PLACED, CLAIM}:
             return Status("ended", "stopped", None, place.time, place.time) if STOP in records else seen
+        if seen.state == "queued" and CLAIM in records:
+            seen = Status("running")  # Google's word on a machine can lag behind the machine.
         end = self._end(name, place, records, seen)
         if end is None or (place.data["keep"] and end.why == "exited" and seen.state == "running"):
             return seen
@@ -366,7 +368,7 @@ class GcpBackend(Backend):
                     records = self._files.records(name)
                     if records.keys() & {EXIT, VERDICT} or LAUNCHED not in records:
                         break
-                    if self._inspect(name, place).state != "running":
+                    if self._inspect(name, place).state in ("ended", "absent"):
                         break
         self._destroy(name, layout.last_place(records))
         if layout.SECRET in records:

@@ -9,7 +9,7 @@ from typing import Any
 
 from gpurun.backends.base import Status
 from gpurun.backends.gcp import offers, options, startup
-from gpurun.backends.gcp.agent.layout import CLAIM, Order, Record, timestamp
+from gpurun.backends.gcp.agent.layout import Order, Record, timestamp
 from gpurun.backends.gcp.api import Json, Refusal, is_shortage
 from gpurun.backends.gcp.backend import JOB_LABEL, GcpBackend, NameTaken, Records, Request
 from gpurun.core.errors import NoCapacityError
@@ -130,11 +130,7 @@ class CloudRunBackend(GcpBackend):
 
     def _symptom(self, name: str, place: Record, records: Records, seen: Status) -> Status | None:
         # Cloud Run ends a task that hangs. It is the wait for one that has no limit.
-        if (
-            seen.state == "queued"
-            and CLAIM not in records
-            and time.time() - place.time > offers.CLOUD_RUN_QUEUE
-        ):
+        if seen.state == "queued" and time.time() - place.time > offers.CLOUD_RUN_QUEUE:
             minutes = offers.CLOUD_RUN_QUEUE / 60
             return Status("ended", "start_failed", f"the task waited {minutes:g} minutes for a machine")
         return None

@@ -161,6 +161,43 @@ def test_a_kept_vm_is_charged_in_full_and_gc_deletes_it(cloud, tmp_path):
     assert cloud.leftovers() == []
 
 
+def test_a_tpu_launch_learns_which_shapes_do_not_compile(cloud, tmp_path):
+    spec = """
+        bounds: {cost: 3}
+        phases:
+          launch:
+            hardware: {tpu: v6e-1}
+            timeout: 1m
+            candidates: {device_batch_size: [64, 8]}
+            run: |
+              [ ${{ candidate.device_batch_size }} = 8 ] && exit
+              echo "XlaRuntimeError: RESOURCE_EXHAUSTED: XLA:TPU compile permanent error. Ran out of memory"
+              exit 1
+    """
+    project = user(cloud, tmp_path, "tpu", spec)
+    assert [apply(project, "tpu")["phases"]["launch"]["attempts"] for _ in range(2)] == [2, 1]
+    assert "--privileged --network host" in cloud.machines[0].read("docker.log")
+
+
+def test_a_large_output_stays_in_the_bucket_until_it_is_fetched(cloud, tmp_path):
+    spec = """
+        bounds: {cost: 1}
+        evidence: {limit: 1MiB}
+        phases: {a: {run: head -c 3000000 /dev/zero >"$GPURUN_OUT/big", timeout: 1m}}
+    """
+    project = user(cloud, tmp_path, "cloud-run", spec)
+    apply(project, "cloud-run")
+    assert cloud.storage.names("/out/big") and not cloud.running()
+    project.run("get", "latest", "a/big", "fetched")
+    assert (project.root / "fetched").read_bytes() == bytes(3_000_000)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_doctor_proves_an_account(cloud, tmp_path, kind):
+    user(cloud, tmp_path, kind).run("doctor", "--backend", kind, "--live", "--yes")
+    assert (len(cloud.machines), cloud.leftovers(), cloud.storage.names("/jobs/")) == (1, [], [])
+
+
 def kill_at(folder, kind, number, abandoned):
     """Kill the client when its call of this number has taken effect. Repeats of a poll are not counted.
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from gpurun.backends.modal import prices
 from gpurun.core.errors import UsageError
@@ -51,9 +51,14 @@ def offers(hardware: Hardware, *, region: str | None, queue: float, free: bool) 
     _refuse_what_modal_lacks(hardware)
     if not 0 < queue <= LONGEST_QUEUE:
         raise UsageError(f"Modal's `queue` must be above 0s and at most {LONGEST_QUEUE / 60:g}m")
+
+    def offer(card: str | None, count: int, notes: tuple[str, ...]) -> Offer:
+        listed = _offer(hardware, card, count, region, queue, notes)
+        return replace(listed, remote_build_cost=0.0) if free else listed
+
     wanted = hardware.gpu[: hardware.gpu.index(NONE)] if NONE in hardware.gpu else hardware.gpu
     if not wanted:
-        return [_offer(hardware, None, 0, region, queue, ())]
+        return [offer(None, 0, ())]
     count = max(1, hardware.gpus)
     found = {entry: _cards(entry, count) for entry in wanted}
     cards = list(dict.fromkeys(card for some in found.values() for card in some))
@@ -66,10 +71,8 @@ def offers(hardware: Hardware, *, region: str | None, queue: float, free: bool) 
         )
         raise UsageError(f"Modal does not offer {lacking}", remedy=f"Its GPUs: {choices}.")
     notes = (f"Modal does not offer {lacking}.",) if lacking else ()
-    result = [_offer(hardware, card, count, region, queue, notes) for card in cards]
-    if free and NONE in hardware.gpu:
-        result.append(_offer(hardware, None, 0, region, queue, notes))
-    return result
+    last = [None] if free and NONE in hardware.gpu else []
+    return [offer(card, count if card else 0, notes) for card in [*cards, *last]]
 
 
 def _cards(wanted: str, count: int) -> list[str]:

@@ -45,7 +45,7 @@ def test_a_list_keeps_its_order_and_never_falls_back_to_no_gpu(wanted, cards):
 
 def test_a_service_that_costs_nothing_may_fall_back_to_no_gpu():
     *_, last = offers("H100", "none", options={"price_per_hour": 0})
-    assert (last.gpu, last.gpus) == (None, 0)
+    assert (last.gpu, last.gpus, last.remote_build_cost) == (None, 0, 0)
     assert [offer.gpu for offer in offers("H100", options={"price_per_hour": 0})] == ["H100"]
     assert [offer.gpu for offer in offers("H100", "none", options={"price_per_hour": 0.01})] == ["H100"]
 

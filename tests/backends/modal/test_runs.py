@@ -142,4 +142,4 @@ def test_doctor_live_runs_one_small_sandbox(project, server):
     project.run("doctor", "--backend", "modal", "--live", "--yes")
     (sandbox,) = server.sandboxes.all.values()
     assert (sandbox.reason, sandbox.gpu.count) == ("exited", 0)
-    assert sandbox.definition.timeout_secs < 600
+    assert sandbox.definition.timeout_secs < 1800

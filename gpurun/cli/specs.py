@@ -85,7 +85,7 @@ def validate(
     from gpurun.engine.compile import Request, compile_request
     from gpurun.spec.snapshot import is_spec_file
 
-    request = Request({}, sets, params_files, backend, partial=partial, read_inputs=False, judge_bounds=False)
+    request = Request({}, sets, params_files, backend, partial=partial, read_inputs=False)
     results, code = [], 0
     for path in specs:
         result: dict[str, object] = {"spec": str(path), "valid": True, "problems": ()}
@@ -93,9 +93,11 @@ def validate(
             if partial and path.is_file() and not is_spec_file(path):
                 say(f"{path}: passed over, as not a whole spec", stderr=as_json)
                 continue
-            warning = _bound_warning(compile_request(path, request))
-            say(f"{path}: valid" + (f", but {warning}" if warning else ""), stderr=as_json)
-            result["warning"] = warning
+            compile_request(path, request)
+            say(f"{path}: valid", stderr=as_json)
+        except BoundError as error:
+            say(f"{path}: valid, but `plan` will refuse it: {error.message}", stderr=as_json)
+            result["warning"] = error.message
         except GpurunError as error:
             say(str(error) if isinstance(error, SpecError) else f"{path}: {error}", stderr=True)
             result |= {"valid": False, "error": error.message, "problems": getattr(error, "problems", ())}
@@ -104,18 +106,6 @@ def validate(
     if as_json:
         print_json({"valid": not code, "specs": results})
     return code
-
-
-def _bound_warning(compiled: object) -> str | None:
-    from gpurun.plan.model import Plan
-    from gpurun.plan.worst import check_bounds
-
-    assert isinstance(compiled, Plan)
-    try:
-        check_bounds(compiled)
-    except BoundError as error:
-        return f"`plan` will refuse it: {error.message}"
-    return None
 
 
 @click.command()

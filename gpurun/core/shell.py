@@ -60,11 +60,11 @@ def _fill(script: str, scope: Scope, known: Collection[str] | None) -> str:
         _check_heredoc(heredoc, skeleton, texts, holes)
 
     done, pending = "", literals[0]
-    for (source, _), text, literal in zip(holes, texts, literals[1:], strict=True):
-        if text is None:
+    for (source, _), quoted, literal in zip(holes, texts, literals[1:], strict=True):
+        if quoted is None:
             done, pending = done + _escape(pending) + wrap(source), literal
         else:
-            pending += text + literal
+            pending += quoted + literal
     return pending if known is None else done + _escape(pending)
 
 

@@ -96,6 +96,6 @@ def format_money(dollars: float) -> str:
         return "-" + format_money(-dollars)
     if 0 < dollars < 0.0001:
         return "<$0.0001"
-    if dollars < 1 and round(dollars, 4) != round(dollars, 2):
+    if dollars < 0.1 and round(dollars, 4) != round(dollars, 2):
         return f"${dollars:.4f}".rstrip("0")
     return f"${dollars:,.2f}"

@@ -62,7 +62,8 @@ def suggest(name: str, names: Iterable[object]) -> str | None:
     from itertools import islice
 
     known = {str(other).lower(): str(other) for other in islice(names, 200)}
-    if near := get_close_matches(name[:80].lower(), known, n=1):
-        return f"Did you mean {known[near[0]]!r}?"
+    for word in (name[:80].lower(), *name[:80].lower().split("_")[::-1]):
+        if near := get_close_matches(word, known, n=1):
+            return f"Did you mean {known[near[0]]!r}?"
     listed = list(known.values())
     return f"Choose from: {', '.join(listed[:24])}{', …' * (len(listed) > 24)}." if listed else None

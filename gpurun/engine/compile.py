@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from gpurun.core.digests import digest_tree
+from gpurun.core.digests import FileEntry, digest_tree
 from gpurun.core.errors import EvidenceError, UsageError
 from gpurun.core.files import inside
 from gpurun.engine.compile_backends import Market
@@ -44,9 +44,8 @@ class Request:
     #: read. A plan that was compiled with any of these flags changed must not be applied.
     partial: bool = False
     read_inputs: bool = True
-    #: Whether a paid backend needs timeouts and `bounds.cost`, and whether the worst case has to fit.
-    need_bounds: bool = True
-    judge_bounds: bool = True
+    #: Whether a paid backend needs timeouts and `bounds.cost`, and the worst case has to fit.
+    bounded: bool = True
     #: Overrides for parameters that the spec does not have are dropped, as one side of a diff needs.
     spare_overrides: bool = False
 
@@ -209,8 +208,8 @@ def _compile(setting: _Setting, request: Request, recorded: Tree | None = None) 
         snapshot.files if recorded is None else _as_recorded(snapshot.files, recorded, spec.sources is None)
     )
 
-    market = Market(spec, problems, reviewing=not request.need_bounds)
-    trees = {name: found and _input(found) for name, found in inputs.items()}
+    market = Market(spec, problems, reviewing=not request.bounded)
+    trees = {name: _input(found) if found else None for name, found in inputs.items()}
     plan = build_plan(
         spec,
         Tree(digest_tree(files), files),
@@ -218,9 +217,9 @@ def _compile(setting: _Setting, request: Request, recorded: Tree | None = None) 
         market.choices,
         market.offers,
         problems,
-        request.need_bounds,
+        request.bounded,
     )
-    if request.judge_bounds:
+    if request.bounded:
         check_bounds(plan)
 
     shelf = loader.stored(reserved=INDEX)
@@ -246,7 +245,7 @@ def _input(found: InputFiles) -> Input:
     )
 
 
-def _as_recorded(files: Sequence[Any], recorded: Tree, whole: bool) -> tuple[Any, ...]:
+def _as_recorded(files: Sequence[FileEntry], recorded: Tree, whole: bool) -> tuple[FileEntry, ...]:
     """A stored snapshot's entries as its plan has them: an archive need not keep modes."""
     known = {file.path: file for file in recorded.files}
     found = {file.path: file.sha256 for file in files}

@@ -25,8 +25,7 @@ __all__ = ["diff_base", "diff_plans", "diff_sides", "reviewing"]
 
 def reviewing(sets: Sequence[str], params_files: Sequence[Path], backend: str | None) -> Request:
     """How a spec is compiled for a diff: what would stop a run does not stop its review."""
-    flags = {"partial": True, "need_bounds": False, "judge_bounds": False, "spare_overrides": True}
-    return Request({}, sets, params_files, backend, (), **flags)
+    return Request({}, sets, params_files, backend, partial=True, bounded=False, spare_overrides=True)
 
 
 def _root() -> Path:

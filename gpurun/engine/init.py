@@ -11,6 +11,7 @@ from gpurun.core.shipped import shipped
 from gpurun.core.values import suggest
 from gpurun.engine.compile import Request, compile_request
 from gpurun.plan.model import Plan
+from gpurun.plan.saved import recipe_of
 from gpurun.spec.repository import Repository
 from gpurun.spec.snapshot import is_spec_file
 
@@ -28,7 +29,7 @@ def _templates() -> dict[str, Path]:
 
 
 def _compiled(spec: Path) -> Plan:
-    request = Request(partial=True, read_inputs=False, need_bounds=False, judge_bounds=False)
+    request = Request(partial=True, read_inputs=False, bounded=False)
     return compile_request(spec, request, Repository(None))
 
 
@@ -50,7 +51,8 @@ def write_template(name: str, folder: Path) -> Written:
     assert plan.origin is not None
     workdir = plan.origin.workdir
     parameter_files = sorted({*spec.parent.glob(f"{name}[.-]*.yaml")} - {*templates.values()})
-    originals = [spec, *parameter_files, *(workdir / file.path for file in plan.sources.files)]
+    specs = [workdir / path for path in recipe_of(plan).paths]
+    originals = [*specs, *parameter_files, *(workdir / file.path for file in plan.sources.files)]
     copies = {folder / path.relative_to(workdir): path for path in originals}
     for target, original in copies.items():
         blocked = next(

@@ -42,8 +42,8 @@ def select(spec: Spec, only: Sequence[str]) -> Spec:
 class _Placer:
     """Finds each phase's site, and reports the phases that cannot run or cannot be bounded there."""
 
-    def __init__(self, spec: Spec, offers: Offers, problems: Problems, need_bounds: bool) -> None:
-        self.spec, self.offers, self.problems, self.need_bounds = spec, offers, problems, need_bounds
+    def __init__(self, spec: Spec, offers: Offers, problems: Problems, bounded: bool) -> None:
+        self.spec, self.offers, self.problems, self.bounded = spec, offers, problems, bounded
         self._by_name: dict[tuple[object, ...], Site] = {}
         self._by_value: dict[tuple[object, ...], Site] = {}
 
@@ -78,11 +78,7 @@ class _Placer:
                 f"{format_duration(max(0, room_on(offer, image)))} after start-up and teardown",
                 " ".join(("Shorten the timeout, or split the phase.", *offer.notes)),
             )
-        if (
-            any(offer.price_per_hour > 0 for offer in offers)
-            and self.need_bounds
-            and not self.spec.params.unsure
-        ):
+        if any(offer.price_per_hour > 0 for offer in offers) and self.bounded and not self.spec.params.unsure:
             why = f"{phase.backend} is a paid backend"
             if phase.timeout is None:
                 self.problems.add(place, f"{why}, so the phase {phase.group!r} needs a `timeout`")
@@ -104,10 +100,10 @@ def build_plan(
     backends: Mapping[str, BackendChoice],
     offers: Offers,
     problems: Problems,
-    need_bounds: bool,
+    bounded: bool,
 ) -> Plan:
     """Raises SpecError with these and all earlier `problems`. The bounds are not checked yet."""
-    placer = _Placer(spec, offers, problems, need_bounds)
+    placer = _Placer(spec, offers, problems, bounded)
     sites = {name: placer.site(phase) for name, phase in spec.phases.items()}
     problems.check()
     bounds = Bounds(**{**spec.bounds, "total": Total(**spec.bounds.get("total", {}))})

@@ -58,7 +58,9 @@ class Diff:
 
 
 def _shown(expectation: Expectation | None) -> str | None:
-    return expectation and expectation.that + (f", when {expectation.when}" if expectation.when else "")
+    if expectation is None:
+        return None
+    return expectation.that + (f", when {expectation.when}" if expectation.when else "")
 
 
 def _members(key: str, old: frozenset[str], new: frozenset[str]) -> Iterator[Change]:
@@ -131,7 +133,7 @@ def _phase_changes(old: Plan | None, new: Plan | None) -> Iterator[tuple[str, st
             yield group, "added", Change("phase", None, first.kind)
             assert new is not None
             facts = phase_facts(new, first)
-            told = {
+            told: Facts = {
                 key: facts[key]
                 for key in ("run", "timeout", "hardware.gpu", "secrets", "pass_env")
                 if key in facts

@@ -4,40 +4,37 @@ from __future__ import annotations
 
 import hashlib
 import json
-from collections.abc import Mapping
 from dataclasses import replace
-from itertools import islice
-from typing import Any
 
 from gpurun.core.records import canonical, to_json
 from gpurun.plan.model import Plan
 
 #: Records hold nothing but their fields, so this writes what `canonical(to_json(…))` does, much faster.
-_ENCODER = json.JSONEncoder(
-    sort_keys=True, separators=(",", ":"), allow_nan=False, default=lambda value: _plain(value)
-)
-
-
-def _plain(value: Any) -> Any:
-    return dict(value) if isinstance(value, Mapping) else vars(value)
+_ENCODER = json.JSONEncoder(sort_keys=True, separators=(",", ":"), allow_nan=False, default=vars)
 
 
 def plan_digest(plan: Plan) -> str:
-    """SHA-256 over the plan's JSON, but for the digest itself, account settings and the order of things.
+    """The digest of a plan that this release compiled."""
+    return stored_digest(to_json(replace(plan, phases={})) | {"phases": plan.phases})
 
-    The first line hashed is the plan without its phases; each further line is a phase, by name.
+
+def stored_digest(data: Mapping[str, Any]) -> str:
+    """The digest of a plan's JSON as it was stored, whichever fields records have gained since.
+
+    It is SHA-256 over lines of canonical JSON: the plan without its phases, then each phase, by name.
+    The digest itself, account settings, and the order of jobs and of their phases are left out.
     """
-    head = to_json(replace(plan, phases={}, jobs=()))
-    del head["digest"], head["phases"]
-    for choice in head["backends"].values():
-        for key in choice.pop("account"):
-            choice["options"].pop(key, None)
-    head["jobs"] = sorted(
-        (to_json(replace(job, phases=())) | {"phases": sorted(job.phases)} for job in plan.jobs),
-        key=lambda job: job["phases"],
-    )
+    head = {key: value for key, value in data.items() if key not in ("digest", "phases", "saved_plan")}
+    head["backends"] = {name: _without_account(choice) for name, choice in data["backends"].items()}
+    jobs = ({**job, "phases": sorted(job["phases"])} for job in data["jobs"])
+    head["jobs"] = sorted(jobs, key=lambda job: job["phases"])
     digest = hashlib.sha256(canonical(head))
-    names = iter(sorted(plan.phases))
-    while batch := list(islice(names, 256)):
-        digest.update("".join(["\n" + _ENCODER.encode(plan.phases[name]) for name in batch]).encode())
+    for name in sorted(data["phases"]):
+        digest.update(b"\n" + _ENCODER.encode(data["phases"][name]).encode())
     return digest.hexdigest()
+
+
+def _without_account(choice: Mapping[str, Any]) -> dict[str, Any]:
+    account = choice.get("account", ())
+    options = {key: value for key, value in choice.get("options", {}).items() if key not in account}
+    return {key: value for key, value in choice.items() if key != "account"} | {"options": options}

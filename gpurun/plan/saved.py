@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 
 from gpurun.core.errors import UsageError
 from gpurun.core.records import decode, encode, from_json, to_json
-from gpurun.plan.digest import plan_digest
+from gpurun.plan.digest import stored_digest
 from gpurun.plan.model import Plan, Tree
 from gpurun.spec.extends import StoredShelf
 from gpurun.spec.snapshot import SAVED_PLAN_START
@@ -120,7 +120,7 @@ def is_plan(path: Path) -> bool:
 def read_plan(path: Path) -> tuple[Plan, Any]:
     data = _json(path.read_bytes(), str(path))
     plan = _record(Plan, data, str(path))
-    if plan_digest(plan) != plan.digest:
+    if stored_digest(data) != plan.digest:
         raise UsageError(
             f"{path} was edited: it does not match its digest", remedy="Run `gpurun plan -o` again."
         )

@@ -111,6 +111,6 @@ def check_bounds(plan: Plan) -> None:
     if refusals:
         raise BoundError(
             "\n".join(refusals),
-            remedy="The worst case is each phase run to its timeout, with image builds, start-up and teardown. "
-            "Shorten timeouts, ask for less, or raise the bound.",
+            remedy="The worst case is each phase run to its timeout, with image builds, start-up and "
+            "teardown. Shorten timeouts, ask for less, or raise the bound.",
         )

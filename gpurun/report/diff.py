@@ -201,7 +201,8 @@ def _markdown(diff: Diff) -> Iterator[str]:
 def diffs_markdown(diffs: Sequence[Diff]) -> str:
     """One comment. The specs that are weakened come first, and those with no changes are left out."""
     changed = [diff for diff in diffs if diff.status != "same"]
-    parts, length = [], 0
+    parts: list[str] = []
+    length = 0
     for diff in sorted(changed, key=lambda diff: not any(change.weakens for change in diff.changes)):
         for part in _markdown(diff):
             if (length := length + len(part) + 1) > MARKDOWN_LIMIT:

@@ -10,7 +10,6 @@ from pathlib import Path
 from typing import Any
 
 from gpurun.core.errors import ExpressionError, Problem, SpecError
-from gpurun.core.units import UnitError
 from gpurun.core.values import as_text, brief, suggest
 from gpurun.spec import scalars
 from gpurun.spec.graph import CycleError, in_order
@@ -205,12 +204,14 @@ def _schema(kind: str, items: list[str]) -> dict[str, Any]:
 
 
 def _is_declaration(node: Node) -> bool:
-    """A map is a declaration if it is empty, or has a key that is one of a declaration's or nearly so."""
-    keys = definition("param").properties
-    near = (suggest(key, keys) or "" for key in node.entries() if len(key) > 3)
+    """A map is a declaration if it is empty, has a declaration's key, or has a misspelt `default`."""
     if node.kind != "map":
         return False
-    return not node.value or any(key in keys for key in node.value) or any(h.startswith("Did") for h in near)
+    keys = definition("param").properties
+    return not node.value or any(
+        key in keys or sorted(key) == sorted("default") or key in ("defaults", "defalt", "choice")
+        for key in node.value
+    )
 
 
 def _infer(reader: Reader, default: Any, choices: Node | None) -> list[str]:
@@ -267,10 +268,7 @@ def resolve_params(root: Node, overrides: Mapping[str, Node], reader: Reader, *,
         reader.problems.stop(declared[cycle.names[0]].problem(f"the defaults go in a cycle: {cycle}"))
     resolver = _Resolver(reader, overrides, partial)
     for name in order:
-        try:
-            resolver.resolve(name, declared[name])
-        except UnitError as error:
-            reader.problems.stop(declared[name].problem(error.message, error.remedy))
+        resolver.resolve(name, declared[name])
     values, units = {name: resolver.values[name] for name in declared}, resolver.units
     again = {
         name: f"{value}{_UNITS[units[name]]}" if name in units and type(value) in (int, float) else value

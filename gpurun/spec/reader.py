@@ -59,9 +59,12 @@ class Reader:
         return replace(self, later={**self.later, **names})
 
     def complain(self, node: Node, message: str, hint: str | None = None, needle: str | None = None) -> Any:
-        if not (self.unsure and node.textual and self._params_in(node) & set(self.unsure)):
+        if not self._excused(node):
             self.problems.add(node, message, hint, needle)
         return INVALID
+
+    def _excused(self, node: Node) -> bool:
+        return bool(self.unsure) and node.textual and not self._params_in(node).isdisjoint(self.unsure)
 
     def _params_in(self, node: Node) -> set[str]:
         return {path[1] for path, _ in references(node) if path[0] == "params" and path[1:]}
@@ -87,13 +90,15 @@ class Reader:
         try:
             for option in rule.options:
                 if option.name in _LATE and self._suits(node, option):
-                    return self._late(node, option)
+                    return self._late_or_written(node, option)
             return self._typed(self.expand(node), rule, node)
         except UsageError as error:
             if not isinstance(error, (ExpressionError, ValueError)):
                 raise
-            needle = error.name if isinstance(error, UnknownName) else OPEN
-            return self.complain(node, error.message, error.remedy, needle)
+            if isinstance(error, UnknownName):
+                self.problems.add(node, error.message, error.remedy, error.name)
+                return INVALID
+            return self.complain(node, error.message, error.remedy, OPEN)
 
     def expand(self, node: Node) -> Node:
         """What a scalar's templates make of it. Raises ExpressionError."""
@@ -114,7 +119,7 @@ class Reader:
             return {}
         known = {}
         for key, child in node.value.items():
-            if key.startswith("x-") and rule.name != "variable" and (rule.properties or rule.names):
+            if key.startswith("x-") and (rule.properties or rule.names):
                 continue
             if rule.of(key) is None:
                 self.problems.add(child.key or child, f"unknown key {key[:80]!r}", _key_hint(key, rule))
@@ -204,6 +209,15 @@ class Reader:
         if node.kind == "value" and any(self.units.get(name) == kind for name in self._params_in(written)):
             text += "s" if kind == "duration" else "B"
         return _QUANTITIES[kind](text)
+
+    def _late_or_written(self, node: Node, rule: Rule) -> Any:
+        """Text that a stand-in cannot fill stays as written, so that a diff still sees changes to it."""
+        try:
+            return self._late(node, rule)
+        except ExpressionError as error:
+            if isinstance(error, UnknownName) or not self._excused(node):
+                raise
+            return node.value
 
     def _late(self, node: Node, rule: Rule) -> Any:
         """Check the names, fill in what is known, and leave the rest for the worker."""

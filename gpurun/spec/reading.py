@@ -8,13 +8,12 @@ from dataclasses import replace
 from gpurun.core.expressions import shared_budget
 from gpurun.core.phase import Phase
 from gpurun.core.values import suggest
-from gpurun.spec import grids
-from gpurun.spec.graph import CycleError, in_order
+from gpurun.spec.fields import Context
 from gpurun.spec.model import Spec
 from gpurun.spec.names import references
 from gpurun.spec.nodes import Node, Problems
 from gpurun.spec.params import resolve_params
-from gpurun.spec.phases import Context, Group
+from gpurun.spec.phases import read_phases
 from gpurun.spec.reader import Reader
 from gpurun.spec.resources import build_hardware, build_image, inner_path
 from gpurun.spec.schema import definition
@@ -51,7 +50,7 @@ def read_spec(
         context = Context(root, reader, sections["phases"], inputs, backend or stated or "local")
         if stated and not backend:
             context.named_backends[stated] = root.at("backend")
-        phases = _read_phases(context)
+        phases = read_phases(context)
         _check_unused(context, sections)
 
         name = reader.get(root, "name", rule, "unnamed")
@@ -76,39 +75,6 @@ def read_spec(
             named_backends=context.named_backends,
             root=root,
         )
-
-
-def _read_phases(context: Context) -> dict[str, Phase]:
-    problems = context.reader.problems
-    groups, total = {}, 0
-    for name in context.nodes:
-        groups[name] = group = Group(name, context)
-        if (total := total + group.size) > grids.MAX_CELLS:
-            message = f"the spec has more than {grids.MAX_CELLS:,} cells in all, which is the limit"
-            problems.stop(group.node.at("matrix").problem(message))
-    cells = {name: list(group.cells()) for name, group in groups.items()}
-    try:
-        order = in_order({name: group.needs for name, group in groups.items()})
-    except CycleError as cycle:
-        first, second = cycle.names[:2]
-        problems.add(groups[first].needs[second], f"the phases need one another in a cycle: {cycle}")
-        order = list(groups)
-    phases: dict[str, Phase] = {}
-    for name in order:
-        needs = tuple(sorted(groups[name].needs))
-        for cell in cells[name]:
-            if cell.name in phases:
-                problems.add(groups[name].node.at("matrix"), f"the cell {cell.name} appears twice")
-                break
-            phases[cell.name] = cell if cell.needs == needs else replace(cell, needs=needs)
-    for group in groups.values():
-        for (_, need, *keys), node in group.mentions:
-            if "[" in need and need not in phases and not problems.count:
-                problems.add(node, f"there is no cell {need!r}", suggest(need, phases), need)
-            elif need in groups and groups[need].matrix is not None and keys[:1] == ["metrics"]:
-                hint = f"Name a cell, as in phases[{cells[need][0].name!r}], or read $GPURUN_NEEDS."
-                problems.add(node, f"{need!r} has a matrix, so each of its cells has its own metrics", hint)
-    return phases
 
 
 def _check_unused(context: Context, sections: Mapping[str, Mapping[str, Node]]) -> None:

@@ -28,7 +28,9 @@ def inner_path(text: str, node: Node, reader: Reader) -> str | None:
 
 
 def build_image(values: Mapping[str, Any], node: Node, reader: Reader, needed: dict[str, Node]) -> Image:
-    fields = {key: tuple(value) if isinstance(value, list) else value for key, value in values.items()}
+    fields: dict[str, Any] = {
+        key: tuple(value) if isinstance(value, list) else value for key, value in values.items()
+    }
     if "base" in values and "dockerfile" in values:
         reader.complain(node.at("dockerfile"), "an image starts from `base` or from `dockerfile`, not both")
     if "python" in values and not re.fullmatch(r"3\.[1-9]\d(\.\d+)?", values["python"]):
@@ -80,13 +82,14 @@ def build_hardware(values: Mapping[str, Any], node: Node, reader: Reader) -> Har
         names = names[: names.index(NONE) + 1]  # No GPU can always be had.
     if "gpu" not in values and (values.get("gpus") or "gpu_uuid" in values):
         names = [ANY]
-    if names == [NONE] or values.get("gpus") == 0:
-        names = []
-    gpus = values.get("gpus", 1) if names else 0
+    gpus = 0 if names in ([], [NONE]) else values.get("gpus", 1)
+    if not gpus:
+        # Beside a TPU, `none` says that a backend without TPUs may use its CPU.
+        names = [NONE] if names and "tpu" in values else []
     if "gpu_uuid" in values and gpus != 1:
         reader.complain(node.at("gpu_uuid"), f"`gpu_uuid` names one device, but this asks for {gpus} GPUs")
     for key in ("memory", "disk"):
         if values.get(key) == 0:
             reader.complain(node.at(key), f"`{key}` has to be more than 0")
-    exclusive = bool(names) and values.get("exclusive", True)
+    exclusive = bool(gpus) and values.get("exclusive", True)
     return Hardware(**{**values, "gpu": tuple(names), "gpus": gpus, "exclusive": exclusive})

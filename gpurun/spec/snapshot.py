@@ -8,6 +8,7 @@ import re
 import stat
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import accumulate, takewhile
 from pathlib import Path
 
 from gpurun.core.digests import CHUNK, FileEntry
@@ -21,6 +22,7 @@ MAX_SOURCE_FILES = 120_000
 #: How every saved plan starts.
 SAVED_PLAN_START = b'{\n "saved_plan":'
 
+_GLOB = re.compile(r"[*?\[]")
 _CLUTTER = {".git", ".gpurun", "__pycache__", ".DS_Store"}
 #: The start of a key, in block or flow style. A match may be a nested key: two have to come together.
 _KEY = r"""(?:^[ ]{0,8}|[{,][ ]?)["']?"""
@@ -80,6 +82,10 @@ def _nothing(path: str) -> bool:
     return False
 
 
+def _everything(path: str) -> bool:
+    return True
+
+
 @dataclass
 class Walk:
     """Lists regular files below `root`, following the links that stay inside it."""
@@ -91,9 +97,11 @@ class Walk:
     #: Take everything that is a file: for inputs and stored snapshots.
     everything: bool = False
     limit: int | None = MAX_SOURCE_BYTES
-    wanted: Callable[[str], bool] = lambda path: True
+    wanted: Callable[[str], bool] = _everything
     sizes: dict[str, int] = field(default_factory=dict)
     left_out: dict[str, list[str]] = field(default_factory=dict)
+    #: How often a file was added, repeats included.
+    taken: int = 0
     _bytes: int = 0
     _seen: int = 0
 
@@ -103,6 +111,7 @@ class Walk:
     def add(self, path: str, size: int) -> None:
         self._bytes += size - self.sizes.get(path, 0)
         self.sizes[path] = size
+        self.taken += 1
         if self.limit is not None and self._bytes > self.limit:
             largest = sorted(self.sizes, key=self.sizes.__getitem__, reverse=True)[:3]
             listed = ", ".join(f"{name} ({format_size(self.sizes[name])})" for name in largest)
@@ -227,36 +236,33 @@ def take_snapshot(walk: Walk, sources: Collection[str] | None) -> Snapshot:
 def _take(
     walk: Walk, entry: str, listed: frozenset[str] | None, excluded: Callable[[str], bool | None]
 ) -> None:
+    """`listed` is what git ignores, if git could say."""
     parts = [] if entry == "." else entry.split("/")
-    walk.wanted = lambda path: not excluded(path)
     walk.repository.fetch(Path(os.path.realpath(walk.root / entry)))
-    matches: list[str] | None = None
-    if re.search(r"[*?\[]", entry) and not os.path.lexists(walk.root / entry):
-        parts = parts[: next(i for i, part in enumerate(parts) if re.search(r"[*?\[]", part))]
-        glob, found = _matcher([f"/{entry}"]), list[str]()
-        walk.wanted = lambda path: bool(glob(path)) and not excluded(path) and not found.append(path)  # type: ignore[func-returns-value]
-        matches = found
+    is_glob = bool(_GLOB.search(entry)) and not os.path.lexists(walk.root / entry)
+    matches = _matcher([f"/{entry}"]) if is_glob else _everything
+    if is_glob:
+        parts = list(takewhile(lambda part: not _GLOB.search(part), parts))
     start = Path(os.path.realpath(walk.root.joinpath(*parts)))
     if not walk.contains(start):
         raise SourceError(f"the source {entry!r} leads outside the workdir, or into .git", entry=entry)
     walk.repository.fetch(start)
-    if start.is_file() and matches is None:
-        return walk.add(entry, start.stat().st_size)
-    if start.is_dir():
-        prefix = "".join(f"{part}/" for part in parts)
+    if os.path.isfile(start) and not is_glob:
+        walk.add(entry, start.stat().st_size)
+        return
+    if os.path.isdir(start):
+        prefixes = list(accumulate(parts, lambda above, part: f"{above}{part}/", initial=""))
         ignored: Ignores = _nothing if listed is None else listed.__contains__
-        for depth in range(len(parts)):
-            if listed is None and not walk.everything:
-                above = "".join(f"{part}/" for part in parts[:depth])
-                ignored = _with_gitignore(os.path.join(walk.root, above), above, ignored)
-        named_in_spite = any(ignored("/".join(parts[: depth + 1]) + "/") for depth in range(len(parts)))
-        walk.folder(
-            prefix, _nothing if named_in_spite else ignored, by_git=named_in_spite or listed is not None
-        )
-    if matches == [] or not start.is_dir():
-        if walk.everything and not start.exists():
-            return None  # A stored snapshot has no empty folders.
-        raise SourceError(
-            f"the source {entry!r} names no file or folder in {walk.repository.label(walk.root)}", entry=entry
-        )
-    return None
+        for above in prefixes[:-1] if listed is None else ():
+            ignored = _with_gitignore(os.path.join(walk.root, above), above, ignored)
+        outright = any(map(ignored, prefixes[1:]))
+        walk.wanted, before = lambda path: bool(matches(path)) and not excluded(path), walk.taken
+        walk.folder(prefixes[-1], _nothing if outright else ignored, by_git=outright or listed is not None)
+        if not is_glob or walk.taken > before:
+            return
+    if walk.everything:
+        # A stored snapshot has no empty folders, so this may have been one.
+        walk.leave("not among the stored sources", entry)
+    else:
+        where = walk.repository.label(walk.root)
+        raise SourceError(f"the source {entry!r} names no file or folder in {where}", entry=entry)

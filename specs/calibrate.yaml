@@ -13,7 +13,6 @@ params:
   memory: {type: size, default: 4GiB, help: Host memory; on a CPU this is the limit that batches run into}
   # A sequence takes about 100 MiB, so these need 400, 100, 25, 6 and 0.8 GiB.
   batches: {default: [4096, 1024, 256, 64, 8], help: Batch sizes in order of preference}
-  steps: {default: 4, min: 1}
 
 images:
   default:
@@ -23,14 +22,12 @@ phases:
   fit:
     hardware: {gpu: "${{ params.gpu }}", cpu: 2, memory: "${{ params.memory }}"}
     candidates: {device_batch_size: "${{ params.batches }}"}
-    # By default every parameter is part of the signature, and changing `steps` would forget what was learnt.
+    # By default every parameter is part of the signature, and changing `batches` would forget what was learnt.
     signature: {model: {name: calibrate}}
-    run: >-
-      python -m specs.workloads.calibrate
-      --batch ${{ candidate.device_batch_size }} --steps ${{ params.steps }}
+    run: python -m specs.workloads.calibrate --batch ${{ candidate.device_batch_size }}
     timeout: 3m
     retries: {count: 2, only: [preempted, lost]}
     expect:
       - metrics.last_loss < metrics.first_loss
 
-bounds: {cost: 15.00, gpu_time: 90m, wall_time: 2h}
+bounds: {cost: 5.00, gpu_time: 90m, wall_time: 2h}

@@ -11,7 +11,7 @@ sources:
 params:
   gpu: {default: [L4, any, none], help: GPUs in order of preference}
   hours: {type: number, default: 0.5, min: 0.0001, max: 23, help: Training stops after this long and keeps its weights}
-  budget: {type: number, default: 25, min: 0, help: The most that the run may cost in US dollars}
+  budget: {type: number, default: 10, min: 0, help: The most that the run may cost in US dollars}
   data: {type: string, default: "", help: A folder of .npy windows to use instead of synthetic ones}
   samples: {default: 65536, min: 2, help: The most windows to use; a tenth is held out}
   epochs: {default: 40, min: 1}
@@ -21,10 +21,13 @@ params:
   width: {default: 192, choices: [64, 96, 128, 192, 256, 384, 512, 768]}
   depth: {default: 4, min: 1}
   checkpoint_seconds: {type: number, default: 60, min: 0, help: The most training that a lost machine takes with it}
-  output: {default: models/mae.pt, help: Where the weights are copied to}
+  output: {default: models/mae.pt, help: Where in the workdir the weights are copied to}
 
 inputs:
   data: ${{ params.data or null }}
+
+# Threads that spin between small operations make training crawl on a machine that has other work.
+env: {OMP_WAIT_POLICY: passive}
 
 images:
   default:

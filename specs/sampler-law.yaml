@@ -23,7 +23,8 @@ images:
     pip: ["torch>=2.11,<2.14", "numpy>=1.26"]
 
 hardware:
-  default: {gpu: "${{ params.gpu }}", cpu: 2, memory: 8GiB}
+  # Nothing is timed, so the GPU may be shared.
+  default: {gpu: "${{ params.gpu }}", exclusive: false, cpu: 2, memory: 8GiB}
 
 phases:
   build:
@@ -52,4 +53,4 @@ phases:
         unflagged_nan: kernels/sampler/faults.py:unflagged_nan
       cases: ${{ params.cases }}
 
-bounds: {cost: 15.00, gpu_time: 90m, wall_time: 2h}
+bounds: {cost: 5.00, gpu_time: 90m, wall_time: 2h}

@@ -17,7 +17,10 @@ params:
   learning_rate: {type: number, default: 3e-3, min: 0}
   width: {default: 128, choices: [64, 128, 256, 512]}
   depth: {default: 2, min: 1}
-  output: {default: models, help: The folder that the model is copied to}
+  output: {default: models, help: The folder in the workdir that the model is copied to}
+
+# Threads that spin between small operations make training crawl on a machine that has other work.
+env: {OMP_WAIT_POLICY: passive}
 
 images:
   default:
@@ -69,7 +72,7 @@ phases:
       - metrics.gguf.accuracy > metrics.checkpoint.accuracy - 0.02
 
 # In a cloud this is three machines, each with an image to build and a start-up to pay for.
-bounds: {cost: 20.00, gpu_time: 2h, wall_time: 4h}
+bounds: {cost: 10.00, gpu_time: 2h, wall_time: 4h}
 
 evidence:
   copy:

@@ -32,6 +32,8 @@ DRAWS = 1 << 14
 FALSE_ALARM = 1e-9
 #: With seed 0, these steps give row 0 the first ticket of one of 32 equal slots, and the last of another.
 EDGE_STEPS = (774613, 1286483)
+#: A target over every token costs about 30 µs of fractions for each.
+LARGEST_FULL_TARGET = 1 << 16
 # A count may miss its share by one ticket, plus the rounding of a share computed in float64.
 _ALLOWED = Decimal("1.000001")
 
@@ -76,7 +78,8 @@ def check(variant: Producer, *, device: torch.device | str, vocabulary: int, dty
 
     proofs: Counter[str] = Counter()
     for name, draft in laws.items():
-        for kind, target in targets(draft, vocabulary, chance, full=name == "normal").items():
+        full = name == "normal" and vocabulary <= LARGEST_FULL_TARGET
+        for kind, target in targets(draft, vocabulary, chance, full=full).items():
             if distance := total_variation(accept_or_resample(target, draft), target):
                 raise Rejected(f"row {name}: speculative sampling misses the {kind} target by {distance}")
             proofs[kind] += 1

@@ -21,6 +21,7 @@ from .training import device_name, pick_device
 VOCABULARY = 32768
 CONTEXT = 256
 WIDTH = 32
+TIMED_STEPS = 3
 
 
 def language_model() -> nn.Module:
@@ -37,34 +38,36 @@ def text(batch: int, device: torch.device) -> Tensor:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--batch", type=int, required=True)
-    parser.add_argument("--steps", type=int, required=True, help="how many to time, after the first")
     options = parser.parse_args()
     device = pick_device()
     print(f"batch {options.batch} on {device_name(device)}", flush=True)
     torch.manual_seed(0)
     model = language_model().to(device)
-    optimizer = torch.optim.AdamW(model.parameters(), lr=0.03, fused=True)
 
-    def step() -> float:
+    def backward() -> float:
+        model.zero_grad()
         tokens = text(options.batch, device)
         loss = nn.functional.cross_entropy(model(tokens[:, :-1]).flatten(0, 1), tokens[:, 1:].flatten())
         loss.backward()  # type: ignore[no-untyped-call]
-        optimizer.step()
-        optimizer.zero_grad()
-        # Reading the loss waits for the device, so the step is really over.
+        # Reading the loss waits for the device.
         return loss.item()
 
-    first_loss = step()
+    # Before the optimizer, whose import takes seconds: a batch that cannot fit should fail early.
+    losses = [backward()]
+    optimizer = torch.optim.AdamW(model.parameters(), lr=0.03, fused=True)
+    optimizer.step()
     # Start-up ends only now, because the optimizer allocates its state in its first step.
     if started := os.environ.get("GPURUN_STARTED"):
         Path(started).touch()
     began = time.perf_counter()
-    losses = [step() for _ in range(options.steps)]
+    for _ in range(TIMED_STEPS):
+        losses.append(backward())
+        optimizer.step()
     write_metrics(
         device=device_name(device),
         batch=options.batch,
-        tokens_per_second=round(options.steps * options.batch * CONTEXT / (time.perf_counter() - began)),
-        first_loss=first_loss,
+        tokens_per_second=round(TIMED_STEPS * options.batch * CONTEXT / (time.perf_counter() - began)),
+        first_loss=losses[0],
         last_loss=losses[-1],
     )
 

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import hashlib
 import json
+from collections.abc import Mapping
 from dataclasses import replace
+from typing import Any
 
 from gpurun.core.records import canonical, to_json
 from gpurun.plan.model import Plan

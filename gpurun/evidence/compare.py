@@ -59,6 +59,7 @@ class _Case:
     #: By variant, then by process.
     times: Mapping[str, Sequence[Sequence[float]]]
     copy_us: float | None = None
+    bytes: float | None = None
 
 
 @dataclass(frozen=True)
@@ -96,7 +97,9 @@ def _benchmark(samples: Samples | None, receipt: Receipt) -> _Timed | None:
     cases, failed = {}, {}
     for record in samples.cases:
         copy = best_copy(record)
-        cases[canonical(record.case)] = _Case(record.case, net_times(record), copy[0] if copy else None)
+        cases[canonical(record.case)] = _Case(
+            record.case, net_times(record), copy[0] if copy else None, record.bytes
+        )
         for name, check in record.checks.items():
             if not check.passed:
                 failed.setdefault(name, f"on {case_label(record.case)}: {check.reason}")
@@ -160,7 +163,7 @@ def _change(phase: str, old: _Case, new: _Case, was: str, name: str, margin: flo
     )
     # A plain copy is the same code in both runs. What it gained or lost may be the machine's doing here too.
     drift = 0.0
-    if old.copy_us and new.copy_us:
+    if old.copy_us and new.copy_us and old.bytes == new.bytes:
         drift = abs(math.log(old.copy_us / new.copy_us))
     change = difference(estimate(logarithms(old.times[was])), estimate(logarithms(new.times[name])))
     speedup = ratio(change, slack=drift)

@@ -15,8 +15,8 @@ from gpurun.measure.arguments import tensors_in
 from gpurun.measure.rejection import Rejected
 from gpurun.measure.tolerance import Tolerance, choose, dtype_name, scale_of
 
-#: Elements compared at once, which bounds the float64 temporaries.
-_CHUNK = 1 << 24
+#: Elements compared at once. On a CPU the float64 temporaries should stay in the cache.
+_CHUNK = {"cpu": 1 << 18, "cuda": 1 << 24}
 _ORDERED = (torch.float64, torch.float32, torch.float16, torch.bfloat16)
 
 
@@ -42,34 +42,36 @@ def _rows(tensor: torch.Tensor) -> torch.Tensor:
 class Wanted:
     """One right output. `narrowest` is the dtype of the least precise floating input."""
 
-    def __init__(
-        self, value: torch.Tensor, position: int, stated: Any, narrowest: torch.dtype | None
-    ) -> None:
+    def __init__(self, value: torch.Tensor, position: int, stated: Any, narrowest: torch.dtype) -> None:
         self.shape = value.shape
         self.rows = _rows(value)
         self._position, self._stated = position, stated
-        # A reference that narrows its own result says that the variants may.
-        self._narrowest = narrowest if self.rows.dtype == torch.float64 else None
+        #: Both are None for an integer output. A reference that narrows its result lets variants do so.
+        self._widest = self._narrowest = None
         if self.rows.is_floating_point():
-            self._narrowest = self._narrowest or self.rows.dtype
+            self._widest = self.rows.dtype
+            self._narrowest = min(self._widest, narrowest, key=lambda dtype: dtype.itemsize)
             self.rows = self.rows.double()
         self.scale = scale_of(self.rows) if self.rows.is_floating_point() else self.rows.new_zeros(1, 1)
         self._bounds: dict[torch.dtype, tuple[torch.Tensor, torch.Tensor]] = {}
 
     def _tolerance(self, dtype: torch.dtype, stated: Any) -> Tolerance:
         """Returning a narrower type than the inputs have must not buy a looser tolerance."""
-        if self._narrowest is None:
-            dtype = dtype if self.rows.is_floating_point() else self.rows.dtype
+        if self._narrowest is None or self._widest is None:
+            dtype = self.rows.dtype
         elif not dtype.is_floating_point or dtype.itemsize < self._narrowest.itemsize:
             dtype = self._narrowest
+        elif dtype.itemsize > self._widest.itemsize:
+            dtype = self._widest
         return choose(stated, self._position, dtype)
 
     def _blocks(self) -> Iterator[tuple[slice, slice]]:
         count, width = self.rows.shape
-        step = max(1, _CHUNK // max(1, width))
+        chunk = _CHUNK[self.rows.device.type]
+        step = max(1, chunk // max(1, width))
         for row in range(0, count, step):
-            for column in range(0, width, _CHUNK):
-                yield slice(row, row + step), slice(column, column + _CHUNK)
+            for column in range(0, width, chunk):
+                yield slice(row, row + step), slice(column, column + chunk)
 
     def _allowed(self, block: tuple[slice, slice], tolerance: Tolerance) -> torch.Tensor:
         return tolerance.allowed(self.rows[block].double(), self.scale.expand(len(self.rows), 1)[block[0]])
@@ -161,7 +163,10 @@ class Wanted:
             if math.isnan(got):
                 reason += "; NaN is also what memory holds that was never written or is out of bounds"
         elif self._narrowest and rows.is_floating_point() and rows.dtype.itemsize < self._narrowest.itemsize:
-            reason += f"; it is {dtype_name(rows.dtype)}, held to the inputs' {dtype_name(self._narrowest)}"
+            reason += (
+                f"; it is {dtype_name(rows.dtype)}, and held to the inputs' {dtype_name(self._narrowest)} "
+                "unless the reference ends with the same cast"
+            )
         return Rejected(cause, reason, element)
 
 
@@ -172,7 +177,7 @@ class Answer:
         inputs = tensors_in(originals)
         floating = [_rows(t[..., :0] if t.dim() else t).dtype for t in inputs if t.layout == torch.strided]
         floating = [dtype for dtype in floating if dtype.is_floating_point]
-        self._narrowest = min(floating, key=lambda dtype: dtype.itemsize, default=torch.float32)
+        self._narrowest = min(floating, key=lambda dtype: dtype.itemsize, default=torch.float16)
         self._originals, self._stated = originals, stated
         self.outputs: list[Wanted | None] = []
         for position, output in enumerate(outputs_of(result)):
@@ -199,7 +204,7 @@ class Answer:
         """The largest error over the outputs and the arguments changed in place, or raise Rejected."""
         errors = [0.0]
         for position in mutates:
-            if not -len(args) <= position < len(args):
+            if position not in range(len(args)):
                 raise Rejected("mutation", f"`mutates` names argument {position}, of {len(args)} arguments")
         if not self.outputs:
             if missing := sorted(set(self.changed) - set(mutates)):

@@ -113,6 +113,11 @@ class Arguments:
                     leaf.detach_().requires_grad_()
                 leaf.grad = None
 
+    def holds(self, output: Any) -> bool:
+        """Whether an output is a view of an argument."""
+        own = (banded.inner.data_ptr() for banded, _, _ in self._storages())
+        return _is_dense(output) and output.untyped_storage().data_ptr() in own
+
     def spoil(self) -> None:
         """Leave no values here, until the next `restore`."""
         for banded, _, _ in self._storages():

@@ -233,9 +233,9 @@ class Trial:
                 spoiled = outputs_of(function(*values))
                 self.session.wait()
                 poison(spoiled)
-                del spoiled
                 # Restoring the values would push them out of the cache again, so it is done only if need be.
-                arguments.restore(values=bool(mutates))
+                arguments.restore(values=bool(mutates) or any(map(arguments.holds, spoiled)))
+                del spoiled
             seed_torch(self.session.measure.seed + SETUP_SEED, self._kind)
             threads, began = threading.enumerate(), time.monotonic()
             outputs = outputs_of(run(lambda: function(*values)))

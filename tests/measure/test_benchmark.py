@@ -137,3 +137,10 @@ def test_torch_compile_with_its_own_graphs(measure):
     metrics = measure(variants, inputs=randn, reference=double, kind="benchmark", device="cuda")
     assert metrics["passed"], metrics["reason"]
     assert "synchronises" not in metrics["cases"][0]["results"]["graphed"]["flags"]
+
+
+def test_a_variant_may_return_a_view_of_its_argument(measure):
+    def tail(x):
+        return x[1:]
+
+    assert measure({"view": tail}, inputs=randn, reference=tail, kind="benchmark", mode="warm")["passed"]

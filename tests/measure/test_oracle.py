@@ -25,7 +25,7 @@ def causes(metrics):
 
 
 def test_a_failure_says_what_where_and_how_to_repeat_it(measure, monkeypatch):
-    monkeypatch.setattr(answers, "_CHUNK", 16)
+    monkeypatch.setitem(answers._CHUNK, "cpu", 16)
 
     def spoiled(x):
         y = x * 2

@@ -189,3 +189,10 @@ def test_the_quick_test_of_timed_outputs_agrees_with_the_full_one(dtype):
         got = (exact * (1 + 0.013 * (2 * torch.rand(3) - 1))).to(dtype)
         outcomes.add((accepted(wanted, got, True), accepted(wanted, got, False)))
     assert outcomes == {(True, True), (False, False)}
+
+
+def test_a_reference_that_works_in_float32_does_not_tighten_bfloat16(measure):
+    def inputs(device):
+        return randn(device).bfloat16()
+
+    assert passes(measure, lambda x: x.exp() / 3, lambda x: x.float().exp() / 3, inputs)

@@ -58,7 +58,7 @@ class Engine:
 def adjust(offer: Offer, options: Mapping[str, Any]) -> Offer:
     """A host's offer, as these options make it. An image is built before the job, while no GPU is held."""
     if options.get("container"):
-        return replace(offer, on_host=False, startup=5.0, build=0.0, remote_build=offer.build)
+        return replace(offer, on_host=False, startup=5.0, build=0.0, remote_build=600.0)
     if options.get("container_args"):
         raise UsageError("`container_args` has no effect without `container`")
     return offer

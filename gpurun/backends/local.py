@@ -30,7 +30,7 @@ def host_offer(machine: str, hardware: Hardware) -> Offer:
         raise UsageError(f"{machine} offers no TPU", remedy="Use a backend of type `tpu`.")
     uses_gpu = bool(hardware.gpu) and hardware.gpu[0] != NONE
     gpus = max(hardware.gpus, 1) if uses_gpu else 0
-    return Offer(machine, gpus=gpus, startup=0.5, teardown=0.5, build=600.0, on_host=True)
+    return Offer(machine, gpus=gpus, startup=0.5, teardown=0.5, build=300.0, on_host=True)
 
 
 class LocalBackend(Backend):

@@ -87,6 +87,9 @@ def _backend(name: str, type_name: str, needed: bool) -> Section:
             findings = tuple(backend.doctor()) or (Finding("installed", True, "it has no checks of its own"),)
     except GpurunError as error:
         findings = (Finding("set-up", False, error.message, error.remedy),)
+    if not needed:
+        # The first step towards a backend that the user has not set up is enough.
+        findings = findings[: next((n for n, f in enumerate(findings, 1) if not f.ok), len(findings))]
     return Section(f"backend {name}" + ("" if name == type_name else f" ({type_name})"), findings, needed)
 
 

@@ -20,37 +20,35 @@ from typing import Any, ClassVar
 from gpurun.backends import hostfiles, shells
 from gpurun.backends.base import Settings, Status
 from gpurun.backends.hostfiles import Check, HostBackend
-from gpurun.backends.local import host_offer
 from gpurun.backends.shells import ScriptFailed, Shell, SshShell
+from gpurun.backends.slurm import request
 from gpurun.core.errors import NoCapacityError, TransientError, UnavailableError, UsageError
-from gpurun.core.gpus import ANY, NONE, satisfies, short_name
 from gpurun.core.offer import Offer
 from gpurun.core.phase import Hardware
 from gpurun.core.records import encode
 from gpurun.worker.host import PID_FILE
 from gpurun.worker.job import (
-    BILLED_SINCE_VARIABLE,
     GRACE,
     MANIFEST_FILE,
-    SECRETS_VARIABLE,
     WORKER_LOG,
     Job,
-    command,
 )
 
 _RESOURCE = {"type": "string", "pattern": r"^[\w.:-]+$"}
-#: Slurm stores a job's environment, so a job gets these variables and not whatever else the user has.
+#: Slurm's programs get these variables and no others: `sbatch` stores its environment, and the others
+#: take filters from theirs.
 _ENVIRONMENT = (
     "PATH HOME USER LOGNAME LANG LC_ALL LD_LIBRARY_PATH PYTHONPATH CUDA_HOME MODULEPATH XDG_CACHE_HOME "
-    "GPURUN_CACHE GPURUN_LOCKS SLURM_CONF SLURM_CONF_SERVER SLURM_CLUSTERS "
+    "GPURUN_CACHE GPURUN_LOCKS SLURM_CONF SLURM_CONF_SERVER "
     "SBATCH_ACCOUNT SBATCH_PARTITION SBATCH_QOS SBATCH_RESERVATION"
 )
-#: What `sbatch` may not say, because gpurun finds, bounds and collects the job by its own choice of it.
-_RESERVED = re.compile(
-    r"--(array|chdir|deadline|error|export|export-file|job-name|output|requeue|wait|wrap)(=|$)|-[aDeJoW]"
-)
+_PROGRAMS = f"""kept=(); for key in {_ENVIRONMENT}; do [ -z "${{!key}}" ] || kept+=("$key=${{!key}}"); done
+bare() {{ env -i "${{kept[@]}}" "$@"; }}
+sbatch() {{ bare sbatch "$@"; }}; sinfo() {{ bare sinfo "$@"; }}
+squeue() {{ bare SLURM_TIME_FORMAT=%s squeue --noheader --all --user="$(id -un)" "$@"; }}
+scancel() {{ bare scancel --quiet --user="$(id -un)" "$@"; }}"""
 #: Why a job waits for ever.
-_HOPELESS = re.compile(r"Partition(Config|NodeLimit|TimeLimit)|BadConstraints|Invalid\w+|\w+Max\w+PerJob\w*")
+_HOPELESS = re.compile(r"Partition(Config|NodeLimit|TimeLimit)|BadConstraints|\w+Max\w+PerJob\w*")
 _BUSY = re.compile(
     r"Unable to contact|timed out|temporarily|try again|Connection refused|Zero Bytes|MaxSubmit", re.I
 )
@@ -77,8 +75,10 @@ class _Row:
     state: str
     started: float | None
     ended: float | None
-    reason: str
     seen: float
+    partition: str
+    limit: str
+    reason: str
 
 
 class SlurmBackend(HostBackend):
@@ -126,50 +126,7 @@ class SlurmBackend(HostBackend):
         return Shell(stopping)
 
     def offers(self, hardware: Hardware) -> Sequence[Offer]:
-        for argument in self.settings.options.get("sbatch", ()):
-            if _RESERVED.match(argument):
-                raise UsageError(f"`sbatch` cannot hold {argument}: gpurun decides that itself")
-        shared = host_offer("a Slurm node", hardware)
-        node = replace(
-            shared, startup=10.0, teardown=10.0, build=300.0, dedicated=True, provider_deadline=True
-        )
-        if not shared.gpus:
-            return [node]
-        gres, found = self.settings.options.get("gres", "gpu"), []
-        for wanted in hardware.gpu:
-            if wanted == NONE:
-                found.append(replace(node, gpus=0))
-                break
-            if isinstance(gres, str) or wanted == ANY:
-                found.append(node)
-            else:
-                found += [
-                    replace(node, gpu=card) for card in map(short_name, gres) if satisfies(card, wanted)
-                ]
-        if not found:
-            raise UsageError(
-                f"the backend's `gres` has no resource for {' or '.join(hardware.gpu)}",
-                remedy=f"It has {', '.join(gres)}. Add the card there, or end the `gpu` list with `any`.",
-            )
-        return [
-            replace(offer, machine=f"a Slurm node with {self._gres(offer)}") if offer.gpus else offer
-            for offer in dict.fromkeys(found)
-        ]
-
-    def _gres(self, offer: Offer) -> str:
-        given = self.settings.options.get("gres", "gpu")
-        if not isinstance(given, str):
-            given = {short_name(card): name for card, name in given.items()}.get(offer.gpu or ANY, "gpu")
-        name, _, count = given.rpartition(":")
-        # Cards have types such as `2080`, so only a small number is a count.
-        if not (count.isdigit() and len(count) <= 2):
-            return f"{given}:{offer.gpus}"
-        if int(count) != offer.gpus:
-            raise UsageError(
-                f"`gres` asks for {count} GPUs and the hardware for {offer.gpus}",
-                remedy=f"Write `gres: {name}`, and give the count as the hardware's `gpus`.",
-            )
-        return str(given)
+        return request.offers(self.settings.options, hardware)
 
     def checks(self) -> Sequence[Check]:
         login = [("login", self.check_login)] if self.settings.options.get("host") else []
@@ -177,7 +134,8 @@ class SlurmBackend(HostBackend):
 
     def _check_slurm(self) -> str:
         try:
-            version, *listed = self.shell.run("sbatch --version; sinfo --all -h -o '%R %l'").splitlines()
+            script = f"{_PROGRAMS}\nsbatch --version; sinfo --all -h -o '%R %l'"
+            version, *listed = self.shell.run(script).splitlines()
         except ScriptFailed as error:
             if error.code == 127:
                 raise UnavailableError(
@@ -200,16 +158,19 @@ class SlurmBackend(HostBackend):
         pad = os.urandom(len(plain))
         half = bytes(a ^ b for a, b in zip(plain, pad, strict=True))
         file = f"half-{os.urandom(4).hex()}"
-        submit = join(["sbatch", *self._arguments(job, deadline)])
+        options = self.settings.options
+        argv = request.arguments(options, self.root, job)
+        submit = join(["sbatch", *argv, *self._time_limit(job, argv, deadline)])
+        batch = request.batch_script(options, self.root, self.python, job, pad, file)
         script = f"""
+            {_PROGRAMS}
             [ ! -e slurm-id ] && [ ! -d launched ] || exit 0
             # An earlier call may have got as far as sbatch.
-            id=; [ ! -e submitting ] || id=$(squeue -h -a -u "$(id -un)" -t all -n {quote(name)} -o %i)
+            id=; [ ! -e submitting ] || id=$(squeue -t all -n {quote(name)} -o %i)
             if [ -z "$id" ]; then
                 : >submitting
                 (umask 077; echo {half.hex()} >{file})
-                kept=(); for key in {_ENVIRONMENT}; do [ -z "${{!key}}" ] || kept+=("$key=${{!key}}"); done
-                id=$(printf %s {quote(self._batch_script(job, pad, file))} | env -i "${{kept[@]}}" {submit})
+                id=$(printf %s {quote(batch)} | {submit})
             fi
             echo "$id" >slurm-id"""
         try:
@@ -217,61 +178,46 @@ class SlurmBackend(HostBackend):
         except ScriptFailed as error:
             raise _refusal(error) from None
 
-    def _arguments(self, job: Job, deadline: float | None) -> list[str]:
-        options, hardware = self.settings.options, job.hardware
-        argv = [f"--{key}={options[key]}" for key in ("partition", "account", "qos") if options.get(key)]
-        # Of two like arguments sbatch takes the later, so the plan's override the user's.
-        argv += [*options.get("sbatch", ()), "--parsable", "--no-requeue", "--nodes=1", "--ntasks=1"]
-        argv += [f"--job-name={job.name}", f"--chdir={self.root}/jobs/{job.name}", "--export=ALL"]
-        argv += [f"--output={WORKER_LOG}", "--open-mode=append"]
-        if job.offer.gpus:
-            argv.append(f"--gres={self._gres(job.offer)}")
-        if hardware.cpu:
-            argv.append(f"--cpus-per-task={math.ceil(hardware.cpu)}")
-        if hardware.memory:
-            argv.append(f"--mem={math.ceil(hardware.memory / 2**20)}M")
+    def _time_limit(self, job: Job, argv: Sequence[str], deadline: float | None) -> list[str]:
+        """The job's allowance, less as much of its slack as the partition has no room for."""
+        if job.allowance is None:
+            return []
         left = math.inf if deadline is None else max(deadline - time.time(), 1)
-        minutes = 0
-        if job.allowance is not None:
-            minutes = max(math.ceil(min(job.allowance, left) / 60), 1)
-            argv.append(f"--time={minutes}")
-        if deadline is not None and minutes:
-            # Slurm drops a waiting job once its whole time limit no longer fits before this.
-            argv.append(f"--deadline=now+{math.ceil(left) + 60 * minutes}")
-        return argv
+        needed = request.time_needed(job)
+        seconds = min(job.allowance, left)
+        if seconds > needed:
+            seconds = min(seconds, max(needed, self._partition_limit(argv)))
+        minutes = math.ceil(seconds / 60)
+        # Slurm drops a waiting job once its whole time limit no longer fits before this.
+        by = [] if deadline is None else [f"--deadline=now+{math.ceil(left) + 60 * minutes}"]
+        return [f"--time={minutes}", *by]
 
-    def _batch_script(self, job: Job, pad: bytes, file: str) -> str:
-        setup = self.settings.options.get("setup")
-        mend = (
-            "import sys; a, b = map(bytes.fromhex, sys.stdin.read().split()); "
-            "sys.stdout.buffer.write(bytes(x ^ y for x, y in zip(a, b)))"
-        )
-        lines = [
-            # `module` is a function of login shells.
-            "#!/bin/bash -l" if setup else "#!/bin/bash",
-            "set -e",
-            f"cd {self.folder(job.name)}",
-            "mkdir launched 2>/dev/null || exit 0",
-            f"half=$(cat {file}); rm -f half-*",
-            f"export {SECRETS_VARIABLE}=- {BILLED_SINCE_VARIABLE}=$(date +%s.%N)",
-            setup or "",
-            "set +x",
-            # Where Slurm does not fence devices off, a job would see GPUs that are not its own.
-            "" if job.offer.gpus else "export CUDA_VISIBLE_DEVICES=",
-            f"exec {join(command(self.root, job, self.python))} \\",
-            f'  < <(echo "$half" {pad.hex()} | {join([self.python, "-I", "-S", "-c", mend])})',
-        ]
-        return "\n".join(lines) + "\n"
+    def _partition_limit(self, argv: Sequence[str]) -> float:
+        """In seconds, for the partition that Slurm would choose. Zero if it does not say."""
+        script = f"""
+            {_PROGRAMS}
+            said=$(sbatch {join(argv)} --time=1 --test-only --wrap=true 2>&1) || exit 0
+            [[ $said =~ in.partition.([^[:space:]]+) ]] || exit 0
+            sinfo -h -p "${{BASH_REMATCH[1]}}" -o %l || :"""
+        text = self.shell.run(script).strip()
+        if not (found := re.fullmatch(r"(?:(\d+)-)?(?:(\d+):)?(\d+):(\d+)", text)):
+            return math.inf if text == "infinite" else 0.0
+        days, hours, minutes, seconds = (int(part or 0) for part in found.groups())
+        return ((days * 24 + hours) * 60 + minutes) * 60 + seconds
 
     def poll(self, name: str) -> Status:
         row = self._row(name)
         if row and row.state == "PENDING":
-            if _HOPELESS.fullmatch(row.reason):
-                detail = f"Slurm would never start job {row.id}: {row.reason}. Ask for less time or hardware"
-                detail += ", or for another partition."
+            # With several partitions, the reason may hold for just one of them.
+            if _HOPELESS.fullmatch(row.reason) and "," not in row.partition:
+                detail = (
+                    f"Slurm would never start a job of {row.limit} in partition {row.partition} "
+                    f"({row.reason}). Ask for less time or hardware, or for another partition."
+                )
                 return Status("ended", "start_failed", detail, row.seen, row.seen)
+            waiting = None if row.reason == "None" else f"Slurm job {row.id} waits for: {row.reason}"
             # It may start and end before the next poll, and must not be charged for the wait then.
-            return Status("queued", detail=f"Slurm job {row.id} waits for: {row.reason}", started=row.seen)
+            return Status("queued", detail=waiting, started=row.seen)
         if row and row.state not in _ENDINGS:
             return Status("running", started=row.started)
         listing = self.shell.run(
@@ -319,23 +265,23 @@ class SlurmBackend(HostBackend):
             return self._rows.get(name)
 
     def _squeue(self) -> dict[str, _Row]:
-        script = """SLURM_TIME_FORMAT=%s squeue -h -a -u "$(id -un)" -t all -o '%j|%i|%T|%S|%e|%r'"""
+        script = """squeue -t all -o '%j|%i|%T|%S|%e|%P|%l|%r'"""
         rows: dict[str, _Row] = {}
         asked = time.time()
         for line in self._slurm(script).splitlines():
             if line.startswith(f"gr-{self.settings.owner}-"):
-                name, job_id, state, started, ended, reason = line.split("|", 5)
+                name, job_id, state, started, ended, *rest = line.split("|", 7)
                 # A name is there twice only if two submissions crossed. The idle one ends at once.
                 if name not in rows or rows[name].state in _ENDINGS:
                     times = (float(text) if text.isdigit() else None for text in (started, ended))
-                    rows[name] = _Row(job_id, state, next(times), next(times), reason, asked)
+                    rows[name] = _Row(job_id, state, next(times), next(times), asked, *rest)
         return rows
 
     def stop(self, name: str) -> None:
-        mine = f'-u "$(id -un)" -n {quote(name)}'
+        mine = f"-n {quote(name)}"
         # A plain scancel would signal the phase as well, which would then count as failed.
         script = f"""
-            left() {{ squeue -h -a {mine} -o %T; }}
+            left() {{ squeue {mine} -o %T; }}
             gone_within() {{
                 local end=$((SECONDS + $1)) pause=0.2
                 while state=$(left) || exit; [ -n "$state" ]; do
@@ -349,9 +295,9 @@ class SlurmBackend(HostBackend):
                 [ -z "$state" ] || {{ mkdir -p launched; [ -e {MANIFEST_FILE} ] || touch stopped; }} || :
             fi
             [ -n "$state" ] || exit 0
-            scancel -Q {mine} -t PENDING
-            scancel -Q {mine} -t RUNNING --batch --signal=TERM
-            gone_within {int(GRACE) + 45} || {{ scancel -Q {mine}; gone_within 50; }} ||
+            scancel {mine} -t PENDING
+            scancel {mine} -t RUNNING --batch --signal=TERM
+            gone_within {int(GRACE) + 45} || {{ scancel {mine}; gone_within 50; }} ||
                 {{ echo "Slurm still shows {name} as $state" >&2; exit 1; }}"""
         self._slurm(script)
         with self._asking:
@@ -359,7 +305,7 @@ class SlurmBackend(HostBackend):
 
     def _slurm(self, script: str) -> str:
         try:
-            return self.shell.run(script)
+            return self.shell.run(f"{_PROGRAMS}\n{script}")
         except ScriptFailed as error:
             raise TransientError(error.message, remedy="Check that `squeue` works there.") from None
 
@@ -369,7 +315,9 @@ def _refusal(error: ScriptFailed) -> UnavailableError:
         line.removeprefix("sbatch: ").removeprefix("error: ") for line in error.said.splitlines()
     )
     if _BUSY.search(said):
-        return TransientError(f"Slurm cannot take the job now: {said}")
+        return TransientError(
+            f"Slurm cannot take the job now: {said}", remedy="Resume later, or lower `bounds.parallel`."
+        )
     remedy = "Compare the hardware, timeouts and the backend's options with `sinfo -o '%P %l %c %m %G'`."
     kind = NoCapacityError if re.search("gres|node configuration", said) else UnavailableError
     return kind(f"Slurm refused the job: {said}", remedy=remedy)

@@ -1,0 +1,5 @@
+"""Slurm clusters."""
+
+from gpurun.backends.slurm.backend import SlurmBackend
+
+__all__ = ["SlurmBackend"]

@@ -1,0 +1,220 @@
+import json
+import os
+import time
+from pathlib import Path
+
+import pytest
+
+from gpurun.backends.base import Settings
+from gpurun.backends.conformance.harness import files_in
+from gpurun.backends.slurm import SlurmBackend
+from gpurun.core.errors import UsageError
+from gpurun.core.phase import Hardware
+from tests.backends.servers import Sshd, started
+from tests.fakes.nvidia import FakeNvidia
+from tests.support.project import wait_for
+
+
+def offers(gpu, gpus=1, **options):
+    found = SlurmBackend(Settings("slurm", options)).offers(Hardware(gpu=gpu, gpus=gpus))
+    return [(offer.machine.removeprefix("a Slurm node").removeprefix(" with "), offer.gpu) for offer in found]
+
+
+def test_offers_follow_the_gpu_list_and_gres():
+    assert offers(()) == [("", None)]
+    assert offers(("H100", "any", "none"), 2) == [("gpu:2", None), ("", None)]
+    assert offers(("any",), gres="gpu:2080") == [("gpu:2080:1", None)]
+    assert offers(("any",), gres="gpu:h100:1") == [("gpu:h100:1", None)]
+    by_card = {"h100": "gpu:hopper", "A100-80GB": "gpu:a100"}
+    assert offers(("A100", "L4", "H100", "any"), gres=by_card) == [
+        ("gpu:a100:1", "A100-80GB"),
+        ("gpu:hopper:1", "H100"),
+        ("gpu:1", None),
+    ]
+
+
+@pytest.mark.parametrize(
+    ("options", "said"),
+    [
+        ({"gres": "gpu:4"}, "asks for 4 GPUs"),
+        ({"gres": {"L4": "gpu:l4"}}, "no resource for H100"),
+        ({"sbatch": ["--requeue"]}, "cannot hold --requeue"),
+        ({"sbatch": ["-a", "1-9"]}, "cannot hold -a"),
+    ],
+)
+def test_options_that_cannot_hold_are_refused_when_planning(options, said):
+    with pytest.raises(UsageError, match=said):
+        offers(("H100",), **options)
+
+
+@pytest.fixture
+def cluster(slurm, configure, tmp_path):
+    """Configure the backend for the test's cluster, which has two H100s."""
+    cards = FakeNvidia(tmp_path / "nvidia", ["NVIDIA H100 80GB HBM3"] * 2)
+
+    def use(**options):
+        configure("slurm", slurm.env | cards.env, root=str(tmp_path / "shared"), **options)
+        return cards
+
+    use()
+    yield use
+    slurm.clear()
+
+
+def start(project, **options):
+    return project.start("apply", "spec.yaml", "--backend", "slurm", **options)
+
+
+def finish(project, client, code=0):
+    out, err = client.communicate()
+    assert client.returncode == code, out + err
+    return project.run("status", "latest", "--json").json
+
+
+def test_the_plan_becomes_the_request_through_a_login_node(project, configure, slurm, tmp_path):
+    cards = FakeNvidia(tmp_path / "nvidia", ["NVIDIA H100 80GB HBM3"] * 2)
+    project.spec(f"""
+        backends:
+          slurm:
+            gres: gpu:h100
+            sbatch: [--comment=mine, --mem=1]
+            setup: export PATH={cards.folder}:$PATH
+        phases:
+          ask:
+            hardware: {{gpu: H100, gpus: 2, cpu: 3, memory: 2GiB}}
+            timeout: 10m
+            env: {{SLURM_CONF: {slurm.env["SLURM_CONF"]}}}
+            run: squeue -h -o '%b %C %m %k %P %l' && squeue -h -O Requeue && echo $CUDA_VISIBLE_DEVICES
+    """)
+    with started(Sshd, slurm.env | {"GPURUN_LOCKS": cards.env["GPURUN_LOCKS"]}) as sshd:
+        configure("slurm", **sshd.options, partition="urgent", python="/usr/bin/python3")
+        run = project.apply("--backend", "slurm")
+    gres, *rest, limit, requeue, visible = Path(run["phases"]["ask"]["log"]).read_text().split()
+    assert gres.endswith("gpu:h100:2")
+    assert (rest, requeue, visible) == (["3", "2G", "mine", "urgent"], "0", ",".join(cards.uuids))
+    assert 10 < int(limit.removesuffix(":00")) < 30
+
+
+def test_the_time_limit_gives_up_its_slack_to_fit_a_partition(project, cluster, slurm):
+    cluster(partition="short")
+    project.spec(f"""
+        bounds: {{wall_time: 1h}}
+        phases:
+          ask: {{timeout: 30s, env: {json.dumps(slurm.env)}, run: squeue -h -o %l}}
+    """)
+    assert Path(project.apply("--backend", "slurm")["phases"]["ask"]["log"]).read_text() == "2:00\n"
+
+
+def test_a_queued_job_stores_no_secret_and_its_wait_is_not_gpu_time(project, cluster, slurm, tmp_path):
+    project.spec("""
+        secrets: [TOKEN]
+        phases:
+          use: {hardware: {gpu: H100}, timeout: 1m, run: 'echo ${#TOKEN}'}
+    """)
+    hog = slurm.run("sbatch", "--parsable", "--gres=gpu:2", "--output=/dev/null", "--wrap=sleep 600")
+    secrets = {name: os.urandom(16).hex() for name in ("TOKEN", "UNRELATED")}
+    client = start(project, env=secrets)
+    wait_for(lambda: "is queued" in client.stderr.readline())
+    client.kill()
+    client.communicate()
+    stored = [data for _, data in files_in([slurm.state, slurm.spool, tmp_path])]
+    assert any(b"gr-" in data and b"#!/bin/bash" in data for data in stored)
+    assert not any(value.encode() in data for data in stored for value in secrets.values())
+
+    queued = time.time()
+    wait_for(lambda: time.time() > queued + 3)
+    freed = time.time()
+    slurm.run("scancel", hog)
+    wait_for(lambda: not slurm.jobs())
+    longest = time.time() - freed + 1
+    assert not list(tmp_path.glob("shared/*/jobs/*/half*"))
+    run = project.run("resume", "latest", "--json", env=secrets).json
+    assert Path(run["phases"]["use"]["log"]).read_text() == "32\n"
+    assert run["ledger"]["gpu_seconds"] <= longest
+
+
+def test_a_job_that_slurm_has_forgotten_is_judged_by_its_files(slurm, tmp_path, monkeypatch):
+    monkeypatch.setenv("SLURM_CONF", slurm.env["SLURM_CONF"])
+    backend = SlurmBackend(Settings("slurm", {"root": str(tmp_path)}, "owner"))
+    folder = tmp_path / "owner" / "jobs" / "job"
+    folder.mkdir(parents=True)
+    seen = []
+    for moment, name in enumerate(["job.json", "slurm-id", "launched", "pid", "manifest.json"], 1):
+        (folder / name).touch()
+        os.utime(folder / name, (moment, moment))
+        status = backend.poll("job")
+        seen.append((status.why or status.state, status.started, status.ended))
+    expected = [("start_failed", 2, 2), ("start_failed", 3, 3), ("lost", 3, None), ("exited", 3, 5)]
+    assert seen == [("absent", None, None), *expected]
+
+
+def test_a_sweep_keeps_to_parallel_and_survives_its_client(project, cluster, slurm, tmp_path):
+    project.spec(f"""
+        bounds: {{parallel: 4}}
+        phases:
+          cell:
+            matrix: {{n: {list(range(50))}}}
+            timeout: 2m
+            run: |
+              echo ${{{{ matrix.n }}}} >>{tmp_path}/ran
+              until [ $(wc -l <{tmp_path}/ran) -lt 25 ] || [ -e {tmp_path}/killed ]; do sleep 0.1; done
+    """)
+    (tmp_path / "ran").touch()
+    client = start(project)
+    wait_for(lambda: len((tmp_path / "ran").read_text().split()) >= 25 and len(slurm.jobs()) >= 2)
+    client.kill()
+    client.communicate()
+    (tmp_path / "killed").touch()
+    run = project.run("resume", "latest", "--json").json
+    assert sorted(map(int, (tmp_path / "ran").read_text().split())) == list(range(50))
+    assert [(cell["status"], cell["attempts"]) for cell in run["phases"].values()] == [("complete", 1)] * 50
+    assert len(os.listdir(Path(run["dir"], "jobs"))) == 4
+    project.run("verify", run["archive"])
+
+
+def test_a_preempted_job_is_not_requeued_but_retried(project, cluster, slurm):
+    project.spec("""
+        phases:
+          train:
+            retries: {count: 1, only: [preempted]}
+            run: '[ -e $GPURUN_CHECKPOINT/mark ] || { touch $GPURUN_CHECKPOINT/mark; echo on; sleep 600; }'
+    """)
+    client = start(project)
+    wait_for(lambda: [log for log in project.home.glob("runs/*/phases/train/*/log.txt") if log.read_text()])
+    slurm.run("sbatch", "--partition=urgent", "--cpus-per-task=16", "--output=/dev/null", "--wrap=true")
+    train = finish(project, client)["phases"]["train"]
+    assert (train["status"], train["attempts"]) == ("complete", 2)
+
+
+def test_cancel_takes_a_job_out_of_the_queue(project, cluster, slurm):
+    cluster(sbatch=["--hold"])
+    project.spec("phases: {never: {run: 'true', hardware: {gpu: any}}}")
+    # Filters in the user's environment must not hide the job.
+    project.env |= {"SQUEUE_PARTITION": "urgent", "SCANCEL_PARTITION": "urgent"}
+    client = start(project)
+    wait_for(slurm.jobs)
+    project.run("cancel", "latest")
+    run = finish(project, client, 130)
+    assert (slurm.jobs(), run["status"], run["ledger"]["gpu_seconds"]) == ([], "stopped", 0)
+
+
+def test_the_next_entry_of_the_gpu_list_is_tried_and_sees_no_gpu(project, cluster):
+    cluster(gres="gpu:b200")
+    project.spec("phases: {look: {run: 'echo ${{ machine.gpu }}', hardware: {gpu: [any, none]}}}")
+    assert Path(project.apply("--backend", "slurm")["phases"]["look"]["log"]).read_text() == "null\n"
+
+
+@pytest.mark.parametrize(
+    ("options", "phase", "said"),
+    [
+        ({"partition": "nope"}, "", "no partition 'nope'\nIt has main, short, urgent"),
+        ({"partition": "short"}, "timeout: 1h", "never start a job of 1:01:00 in partition short"),
+        ({}, "hardware: {memory: 900GiB}", "Memory specification can not be satisfied"),
+        ({"python": "/no/python"}, "", "nodes need Python 3.10"),
+    ],
+)
+def test_what_cannot_run_is_named(options, phase, said, project, cluster, slurm):
+    cluster(**options)
+    project.spec(f"phases: {{never: {{run: 'true', {phase}}}}}")
+    assert said in project.run("apply", "spec.yaml", "--backend", "slurm", code=4).text
+    assert slurm.jobs() == []

@@ -71,7 +71,7 @@ def verify(archive: str | os.PathLike[str], signers: str | os.PathLike[str] | No
         failed = replace(failed, identity=bag.identity)
         try:
             audit = Audit(read_run(folder), read_packing(folder), bag.files)
-        except EvidenceError as error:
+        except (EvidenceError, OSError, ValueError) as error:
             return replace(failed, problems=(_unreadable(error, folder),))
         audit.proved.append(f"All {len(bag.files):,} files match the manifest, and there are no others.")
         _check_claims(audit, bag)
@@ -138,7 +138,7 @@ def _needed() -> Keep:
     return keep
 
 
-def _unreadable(error: EvidenceError, folder: Path) -> Fault:
+def _unreadable(error: Exception, folder: Path) -> Fault:
     message = " ".join(str(error).replace(f"{folder.parent}/", "").split())
     file = re.search(r"data/[^\s:]+", message)
     return Fault(file[0] if file else "data/journal.jsonl", message)

@@ -271,6 +271,7 @@ def test_changes_with_every_hash_and_the_report_made_to_fit(forgery, name):
     change, complaint = CAREFUL[name]
     change(forgery)
     forgery.cover_tracks()
+    assert stock_tools(forgery.bag) == {"ssh-keygen"}
     assert complaint in problems(forgery.pack())
 
 
@@ -297,6 +298,7 @@ def test_changed_provenance(forgery):
     path = forgery.bag / "provenance.json"
     path.write_text(path.read_text().replace("pkg:pypi/torch@", "pkg:pypi/torch@1"))
     forgery.update_manifests()
+    assert stock_tools(forgery.bag) == {"ssh-keygen"}
     assert problems(forgery.pack()).startswith(
         "provenance.json: predicate.buildDefinition.resolvedDependencies"
     )
@@ -313,9 +315,9 @@ def test_only_a_signature_catches_an_output_forged_with_all_its_records(forgery)
 
 def test_sentences_of_another_release_may_differ_but_figures_may_not(forgery):
     in_results(forgery, lambda metrics: metrics.update(measured="Worded otherwise."))
-    forgery.cover_tracks()
     forgery.edit("run.json", lambda header: header.update(gpurun=gpurun.__version__))
-    assert "measured is 'Worded otherwise.'" in (forgery.cover_tracks() or problems(forgery.pack()))
+    forgery.cover_tracks()
+    assert "measured is 'Worded otherwise.'" in problems(forgery.pack())
     forgery.edit("run.json", lambda header: header.update(gpurun="0.0.1"))
     forgery.cover_tracks()
     assert problems(forgery.pack()) == ""

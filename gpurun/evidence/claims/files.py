@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 from gpurun.core.digests import digest_tree
+from gpurun.core.records import decode
 from gpurun.evidence.claims.audit import Audit
 from gpurun.evidence.packing import JOB_FILES, PACKING, RECORDS, listed_files, log_end, omissions, receipts
-from gpurun.plan.digest import plan_digest
+from gpurun.plan.digest import stored_digest
 
 
 def check_plan(audit: Audit) -> None:
     plan = audit.run.plan
-    if (digest := plan_digest(plan)) != plan.digest:
+    # Over the stored JSON, to which a later release's plan would add its new fields.
+    digest = stored_digest(decode((audit.run.dir / "plan.json").read_bytes()))
+    if digest != plan.digest:
         audit.fault("plan.json", f"states the digest {plan.digest[:16]}, but has {digest[:16]}")
     trees = {"the sources": plan.sources} | {name: data.tree for name, data in plan.inputs.items() if data}
     for name, tree in trees.items():

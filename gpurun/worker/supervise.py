@@ -129,12 +129,23 @@ class _Watch:
                 self.cause = self._check()
                 # A check walks the outputs; however many there are, it takes a tenth of the time at most.
                 next_check = time.monotonic() + max(_TICK, 10 * (time.monotonic() - now))
+        if self.cause is None and self._stop_follows():
+            self.cause = "stopped"
         if self.cause in ("memory", "output", "disk") or not self._alive():
             return
         self._signal(signal.SIGTERM)
         kill = min(time.monotonic() + (GRACE if self.cause else _STRAGGLERS), self.began + limit.kill)
         while self._alive() and time.monotonic() < kill:
             self._pump(min(0.02, kill - time.monotonic()))
+
+    def _stop_follows(self) -> bool:
+        """A scheduler or a shutdown sends TERM to every process, and the worker may be the last to hear."""
+        give_up = time.monotonic() + (
+            _STRAGGLERS if self.code in (-signal.SIGTERM, 128 + signal.SIGTERM) else 0
+        )
+        while not self.clock.stopping and time.monotonic() < give_up:
+            self._pump(0.02)
+        return self.clock.stopping
 
     def finish(self) -> None:
         if self._alive():

@@ -20,6 +20,7 @@ _cuda: Any = torch.cuda
 spin, synchronize, Event = _cuda._sleep, _cuda.synchronize, _cuda.Event
 #: The shortest gate, in microseconds. It also has to be long enough to read the clock from.
 _GATE = 120.0
+_LEAD_IN = 50.0
 #: A variant synchronises if the host could not finish with it behind gates of this many growing lengths.
 _MISSES = 5
 _CALIBRATION_CALLS = 40
@@ -129,20 +130,23 @@ class DeviceTimer:
             times += [watch.us] if watch.us is not None else []
         return median(times)
 
-    def _clock(self, cycles: int) -> int:
-        return round(cycles / max(1.0, float(1e3 * self._gate.elapsed_time(self._start)) - self.overhead_us))
+    def _read_clock(self, cycles: int, prompt: bool, watch: Stopwatch) -> None:
+        mhz = round(cycles / max(1.0, 1e3 * self._gate.elapsed_time(self._start) - self.overhead_us))
+        # If the host was late with the gate, the reading includes the wait and is only a lower bound.
+        watch.mhz = mhz if prompt else max(mhz, watch.mhz or 0)
 
     def take(self, call: Call, watch: Stopwatch) -> Any:
         cycles = int((watch.gate_us if watch.gated else _GATE) * self._mhz)
         self._flush()
         # Without work ahead of it, the first event would also count the gate's launch.
-        spin(int(30 * self._mhz))
+        spin(int(_LEAD_IN * self._mhz))
         self._gate.record(self._stream)
         spin(cycles)
         self._start.record(self._stream)
+        prompt = not self._gate.query()
         if not watch.gated:
             synchronize()
-            watch.mhz = self._clock(cycles)
+            self._read_clock(cycles, prompt, watch)
             self._start.record(self._stream)
         began = perf_counter_ns()
         result = call()
@@ -154,7 +158,7 @@ class DeviceTimer:
         synchronize()
         watch.late_us = (perf_counter_ns() - ended) / 1e3
         if watch.gated:
-            watch.mhz = self._clock(cycles)
+            self._read_clock(cycles, prompt, watch)
         watch.us = 1e3 * self._start.elapsed_time(self._end)
         if watch.gated and held:
             watch.misses, watch.gate_us = 0, max(_GATE, 2 * host_us, watch.gate_us / 2)

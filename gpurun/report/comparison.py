@@ -10,8 +10,8 @@ from gpurun.evidence.compare import Change, Comparison
 from gpurun.report.charts import times
 from gpurun.report.comment import markdown_block
 from gpurun.report.document import Block, Grid, Tone, Words, case_text
-from gpurun.report.results import microseconds
 from gpurun.report.run import terminal_blocks
+from gpurun.report.timings import microseconds
 
 _TONES: dict[str, Tone] = {"faster": "good", "slower": "bad", "inconclusive": "warn"}
 _MOST_REMARKS = 20

@@ -125,7 +125,7 @@ def collect_garbage(
     if not (home.path / "owner").exists():
         return Cleared((), (), ())
     work = _Collection(home, dry_run, everything)
-    resumable = set()
+    done = set()
     for run in work.runs():
         driven = is_locked(lock_file(run.dir))
         old = older_than is not None and time.time() - (run.ended or 0) >= older_than
@@ -138,9 +138,10 @@ def collect_garbage(
         elif not driven and old and (everything or not jobs_with_outputs(run)):
             work.clear_folder(f"the folder of run {run.run_id}", run.dir)
             continue
-        if run.status == "running" or (run.status != "complete" and not everything):
-            resumable.add(run.run_id)
+        if run.status == "complete" or (run.status != "running" and everything):
+            done.add(run.run_id)
     with _alone(home) as alone:
+        resumable = set(home.run_ids()) - done
         for binding in remembered(home):
             with work.trying(f"backend {binding.name}"), connected(home, binding) as backend:
                 if work.jobs(backend) and alone and not dry_run:

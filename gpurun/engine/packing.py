@@ -89,8 +89,8 @@ class Packer:
         batch: Batch,
         allowance: Allowance,
         retries_left: Mapping[str, int],
-        passed: Mapping[str, str],
-    ) -> tuple[Job, Cargo]:
+    ) -> tuple[Job, Cargo, Mapping[str, str]]:
+        """The job, its files, and the values that travel apart from both."""
         with self._lock:
             if not self._bundle:
                 self._prepare_common()
@@ -100,6 +100,14 @@ class Packer:
         )
         hardware = plan.hardware[planned.hardware]
         needs = self._needs(batch.phases, blobs)
+        passed = handed_on(batch.phases)
+        secrets = {name for phase in batch.phases for name in phase.secrets}
+        if any(r.withheld for need in needs for r in self._recorder.phases[need.name].receipts[-1:]):
+            # It is handed a file that holds some secret, and cannot mask what it does not know.
+            secrets = {
+                name for phase in plan.phases.values() for name in phase.secrets if os.environ.get(name)
+            }
+            passed.update({name: os.environ[name] for name in secrets})
         tasks = []
         for phase in batch.phases:
             task = Task(phase, self._recorder.phases[phase.name].attempt + 1, retries_left[phase.name])
@@ -129,9 +137,10 @@ class Packer:
             allowance_bound=allowance.bound,
             gpu_allowance=allowance.gpu_seconds,
             gpu_bound=allowance.gpu_bound,
+            secrets=tuple(sorted(secrets)),
             output_limit=plan.bounds.output,
         )
-        return job, Cargo(blobs, self._recorder.folder / "sources")
+        return job, Cargo(blobs, self._recorder.folder / "sources"), passed
 
     def _needs(self, phases: Sequence[Phase], blobs: dict[str, Blob]) -> tuple[Need, ...]:
         """The ended phases that these need, whose outputs join `blobs`."""

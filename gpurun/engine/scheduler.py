@@ -7,10 +7,10 @@ import threading
 import time
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 
-from gpurun.backends.base import Backend, Cargo
+from gpurun.backends.base import Backend
 from gpurun.core.digests import FileEntry, digest_bytes
 from gpurun.core.errors import BoundError
 from gpurun.core.phase import Phase
@@ -22,12 +22,11 @@ from gpurun.engine.collector import Collector, Downloads
 from gpurun.engine.dispatch import Dispatch, JobEnd
 from gpurun.engine.home import Home
 from gpurun.engine.outputs import output_file
-from gpurun.engine.packing import Packer, handed_on
+from gpurun.engine.packing import Packer
 from gpurun.engine.recorder import Local, Recorder, go_file
 from gpurun.evidence.journal import JobRecord
 from gpurun.evidence.ledger import Ledger
 from gpurun.plan.model import PlannedJob
-from gpurun.worker.job import Job
 
 _TICK = 0.1
 
@@ -198,10 +197,7 @@ class Scheduler:
             phase.name: phase.retries.count - self._failures(phase.name) for phase in batch.phases
         }
 
-        def pack() -> tuple[Job, Cargo, Mapping[str, str]]:
-            passed = handed_on(batch.phases)
-            return (*self._packer.pack(recorder.jobs[name], batch, allowance, retries_left, passed), passed)
-
+        pack = partial(self._packer.pack, recorder.jobs[name], batch, allowance, retries_left)
         staging = self._staging[planned.backend]
         self._spawn(recorder.jobs[name], planned, lambda job: job.launch(pack, staging, self._deadline))
 

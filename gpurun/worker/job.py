@@ -113,6 +113,8 @@ class Job:
     #: Seconds that the job may hold GPUs, summed over them, on a machine that it shares.
     gpu_allowance: float | None = None
     gpu_bound: str | None = None
+    #: The names of the secrets that the job is given, all of which it masks.
+    secrets: tuple[str, ...] = ()
     output_limit: int | None = None
     version: int = 1
 

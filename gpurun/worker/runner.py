@@ -63,7 +63,7 @@ def run_job(bundle: str, root: Path, name: str) -> None:
 
 
 def _check_secrets(job: Job, passed: dict[str, str]) -> None:
-    missing = sorted({name for task in job.tasks for name in task.phase.secrets} - passed.keys())
+    missing = [name for name in job.secrets if name not in passed]
     if missing:
         raise GpurunError(f"the secret {', '.join(missing)} did not reach the worker")
 

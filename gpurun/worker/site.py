@@ -56,8 +56,7 @@ class Site:
         self._watchdog = watchdog
         self.sources = digest_tree(job.sources)
         self.world = World(job, root, scratch)
-        secret = {name for task in job.tasks for name in task.phase.secrets}
-        self.masker = Masker(value for name, value in passed.items() if name in secret)
+        self.masker = Masker(passed[name] for name in job.secrets)
         self._pool = choose_pool(job.hardware, job.offer)
         self.gpu_count = max(job.hardware.gpus, 1) if self._pool else 0
         self.env = base_environment(job)

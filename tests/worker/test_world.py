@@ -96,6 +96,15 @@ def test_secrets_are_masked_and_withheld(project):
     assert holders == {"config", "metrics.json"}
 
 
+def test_a_secret_that_reaches_another_job_in_a_file_is_masked_there(project):
+    project.spec("""
+        phases:
+          login: {secrets: [TOKEN], run: 'echo $TOKEN > "$GPURUN_OUT/netrc"'}
+          use: {run: 'cat ${{ phases.login.out }}/netrc; echo "[${TOKEN:-}]"', hardware: {cpu: 1}}
+    """)
+    assert log_of(project.apply(env={"TOKEN": "tok-2718281828"}), "use") == "***\n[]\n"
+
+
 def test_links_and_odd_files_among_the_outputs(project):
     project.spec("""
         phases:

@@ -34,7 +34,7 @@ class BackgroundBackend(Backend):
         return inside(self.root / "jobs", name)
 
     def offers(self, hardware: Hardware) -> Sequence[Offer]:
-        if hardware.tpu:
+        if hardware.tpu and not hardware.gpu:
             raise UsageError("this backend has no TPUs", remedy="Use a backend of type `tpu`.")
         return [Offer("this machine", gpus=hardware.gpus, startup=2, teardown=2, build=600, on_host=True)]
 

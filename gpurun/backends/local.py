@@ -26,7 +26,7 @@ from gpurun.worker.job import JOB_FILE, Job, command
 
 def host_offer(machine: str, hardware: Hardware) -> Offer:
     """A machine that is there already, on which the worker picks and locks the GPUs."""
-    if hardware.tpu:
+    if hardware.tpu and not hardware.gpu:
         raise UsageError(f"{machine} offers no TPU", remedy="Use a backend of type `tpu`.")
     uses_gpu = bool(hardware.gpu) and hardware.gpu[0] != NONE
     gpus = max(hardware.gpus, 1) if uses_gpu else 0

@@ -130,11 +130,9 @@ def _torch(*, has_gpu: bool) -> Finding:
 
 def prove(backend: str, observer: Observer, confirm: Confirm | None) -> Run:
     """Run a few seconds' job there, through every step that a real one takes."""
-    type_name = configured_types().get(backend, backend)
     spec = {
         "version": 1,
         "name": "doctor",
-        "hardware": {"default": {"tpu": "v5litepod-1"} if type_name == "tpu" else {}},
         "phases": {
             "hello": {
                 "run": """uname -a; echo '{"answer": 42}' >"$GPURUN_OUT/metrics.json" """,

@@ -30,15 +30,12 @@ def _colours(cases: Cases) -> dict[str, int]:
 
 def speedup_chart(cases: Cases) -> Chart | None:
     """Bars grow from 1× on a logarithmic axis, so that half as fast is as long as twice as fast."""
+    # The baseline keeps its lane, so that the rows are level with those of the chart beside this one.
     compared = [
-        (
-            label,
-            {name: one for name, one in row["results"].items() if name != row["baseline"] and one["speedup"]},
-        )
-        for label, row in cases
+        (label, {name: one for name, one in row["results"].items() if one["speedup"]}) for label, row in cases
     ]
     results = [result for _, found in compared for result in found.values()]
-    if not results:
+    if all(len(found) < 2 for _, found in compared):
         return None
     speedups = [result["speedup"] for result in results]
     lows = [result["speedup_low"] or result["speedup"] for result in results]

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 
 from gpurun.evidence.run import Run
-from gpurun.report.document import Block, Facts, Grid, Log, Section, Words, words
+from gpurun.report.document import Block, Facts, Folded, Grid, Log, Section, Words, words
 from gpurun.report.markdown import escape, fenced
 from gpurun.report.summary import summarise
 
@@ -37,13 +37,14 @@ def render_comment(run: Run) -> str:
 
 
 def _section(section: Section) -> str:
-    body = "\n\n".join(filter(None, map(markdown_block, section.blocks)))
-    if not body:
-        return ""
     if section.folded or section.title in _REFERENCE:
-        # The blank lines let Markdown, and with it the escapes, apply inside the tags.
-        return f"<details><summary>\n\n{escape(section.title)}\n\n</summary>\n\n{body}\n\n</details>"
-    return f"### {escape(section.title)}\n\n{body}"
+        return markdown_block(Folded(section.title, section.blocks))
+    body = _body(section.blocks)
+    return body and f"### {escape(section.title)}\n\n{body}"
+
+
+def _body(blocks: Iterable[Block]) -> str:
+    return "\n\n".join(filter(None, map(markdown_block, blocks)))
 
 
 def _cell(cell: str | Words) -> str:
@@ -58,6 +59,10 @@ def _row(cells: Iterable[str]) -> str:
 def markdown_block(block: Block) -> str:
     if isinstance(block, Words):
         return _cell(block)
+    if isinstance(block, Folded):
+        # The blank lines let Markdown, and with it the escapes, apply inside the tags.
+        parts = ["<details><summary>", escape(block.title), "</summary>", _body(block.blocks), "</details>"]
+        return "\n\n".join(parts)
     if isinstance(block, Log):
         return fenced(block.text)
     if isinstance(block, Facts):

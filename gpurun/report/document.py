@@ -60,7 +60,12 @@ class Charts(NamedTuple):
     charts: Sequence[Chart]
 
 
-Block = Words | Facts | Grid | Log | Charts
+class Folded(NamedTuple):
+    title: str
+    blocks: Sequence[Block]
+
+
+Block = Words | Facts | Grid | Log | Charts | Folded
 
 
 class Section(NamedTuple):

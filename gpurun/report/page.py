@@ -12,14 +12,14 @@ from pathlib import Path
 
 from gpurun.core.text import printable
 from gpurun.evidence.run import Run
-from gpurun.report.document import Bar, Block, Chart, Charts, Facts, Grid, Log, Words, words
+from gpurun.report.document import Bar, Block, Chart, Charts, Facts, Folded, Grid, Log, Words, words
 from gpurun.report.summary import summarise
 
 #: Archives outlive releases. A change to the page's bytes is a new edition, and the earlier ones
 #: must still be drawn as they were; the stored sample archives fail their test otherwise.
 EDITIONS = (1,)
 
-_LANE, _COLOURS = 13, 8
+_LANE, _THIN_LANE, _COLOURS = 13, 5, 8
 _POLICY = "default-src 'none'; style-src 'unsafe-inline'"
 _FOOTER = (
     "Run <code>gpurun verify</code> on this run's archive to recompute these figures from the raw samples "
@@ -72,6 +72,9 @@ def _block(block: Block) -> Iterator[str]:
         yield _tag("pre", block.text)
     elif isinstance(block, Facts):
         yield from ("<dl>", *(_tag("dt", name) + _tag("dd", text) for name, text in block.rows), "</dl>")
+    elif isinstance(block, Folded):
+        yield f"<details>{_tag('summary', block.title)}"
+        yield from (*(line for inner in block.blocks for line in _block(inner)), "</details>")
     elif isinstance(block, Charts):
         yield from (
             '<div class="charts">',
@@ -110,17 +113,18 @@ def _rule(position: float, name: str = "") -> str:
     return f'<line{name and f" class={name}"} x1="{_x(position)}" x2="{_x(position)}" y2="100%"/>'
 
 
-def _bar(bar: Bar, top: int, labelled: bool) -> str:
+def _bar(bar: Bar, top: int, lane: int, labelled: bool) -> str:
     left, right = sorted(min(max(position, 0.0), 1.0) for position in (bar.start, bar.end))
-    size = f'width="{_x(max(right - left, 0.003))}" height="{_LANE - 3}"'
-    shape = f'<rect class="{_colour(bar.colour)}" x="{_x(left)}" y="{top + 1}" {size}/>'
-    if bar.interval:
+    thickness = lane - (3 if lane == _LANE else 1)
+    size = f'width="{_x(max(right - left, 0.003))}" height="{thickness}"'
+    shape = f'<rect class="{_colour(bar.colour)}" x="{_x(left)}" y="{top}" {size}/>'
+    middle = top + thickness // 2
+    if bar.interval and bar.interval[0] != bar.interval[1]:
         low, high = bar.interval
-        middle = top + _LANE // 2
         shape += f'<line class="interval" x1="{_x(low)}" x2="{_x(high)}" y1="{middle}" y2="{middle}"/>'
         right = max(right, high)
-    if labelled:
-        shape += f'<text x="{_x(right)}" dx="5" y="{top + _LANE - 3}">{_text(bar.text)}</text>'
+    if labelled and bar.text:
+        shape += f'<text x="{_x(right)}" dx="5" y="{middle + 4}">{_text(bar.text)}</text>'
     return shape
 
 
@@ -132,12 +136,16 @@ def _chart(chart: Chart) -> Iterator[str]:
     yield f'<div class="legend">{legend}</div><div class="plot">' if legend else '<div class="plot">'
     rules = "".join(_rule(position) for position, _ in chart.ticks if position != chart.mark)
     rules += "" if chart.mark is None else _rule(chart.mark, "mark")
+    # Many bars are drawn thin, and only the one that reaches furthest in its row has room for its figure.
+    dense = not chart.serial and any(len(bars) > 2 for _, bars in chart.rows) and len(chart.rows) > 6
+    lane = _THIN_LANE if dense else _LANE
     for label, bars in chart.rows:
+        furthest = max(bars, key=lambda bar: bar.end)
         shapes = "".join(
-            _bar(bar, 4 + (0 if chart.serial else lane * _LANE), bool(bar.text))
-            for lane, bar in enumerate(bars)
+            _bar(bar, 5 + (0 if chart.serial else index * lane), lane, not dense or bar is furthest)
+            for index, bar in enumerate(bars)
         )
-        height = 8 + _LANE * (1 if chart.serial else len(bars))
+        height = 9 + lane * (1 if chart.serial else len(bars))
         name = _tag("span", label).replace(",", ",<wbr>")
         yield f'{name}<div style="min-height:{height}px"><svg>{rules}{shapes}</svg></div>'
     ticks = "".join(

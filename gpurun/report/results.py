@@ -3,32 +3,26 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from collections.abc import Iterator, Sequence
 
 from gpurun.core.receipt import Receipt
 from gpurun.core.stats import median
 from gpurun.core.units import format_size
 from gpurun.evidence.run import Run
-from gpurun.report.charts import limit_chart, speedup_chart, times
+from gpurun.report.charts import times
 from gpurun.report.document import (
     Block,
-    Charts,
     Grid,
     Log,
     Section,
-    Tone,
     Words,
     capped,
     case_text,
     count,
     value_text,
 )
+from gpurun.report.timings import Row, case_labels, timing_blocks
 
-Row = Mapping[str, Any]
-
-_VERDICT_TONES: dict[str, Tone] = {"faster": "good", "slower": "bad", "inconclusive": "warn"}
-_FLAGS = {"beyond_limit": "beyond the limit", "synchronises": "host time", "same_kernels": "same kernels"}
 _FAULTS = {"zeros": "all zeros", "constant": "a constant", "input": "the input unchanged"}
 _TRAFFIC = {"dram_read_bytes": "DRAM read", "dram_write_bytes": "Written"}
 _SHARES = {"dram_percent": "DRAM", "sm_percent": "SM", "occupancy_percent": "Occupancy"}
@@ -135,15 +129,17 @@ def _profile(receipt: Receipt) -> Section:
         for name, check in metrics.get("checks", {}).items()
     ]
     blocks += capped(Grid(("Check", "Result", "Calls", "Findings", "In"), checks, (2, 3)), 20)
+    labels, shared = case_labels(profiles := metrics.get("profiles", ()))
+    blocks += [Words(f"Every case has {shared}.", "quiet")] if shared else []
     calls = [
         [
-            case_text(call["case"]),
+            label,
             call["variant"],
             str(call["launches"]),
             *("" if call[key] is None else format_size(call[key]) for key in _TRAFFIC),
             *("" if call[key] is None else f"{call[key]:.0f}%" for key in _SHARES),
         ]
-        for call in metrics.get("profiles", ())
+        for label, call in zip(labels, profiles, strict=True)
     ]
     header = ("Case", "Variant", "Launches", *_TRAFFIC.values(), *_SHARES.values())
     blocks += capped(Grid(header, calls, range(2, len(header))), 100)
@@ -156,7 +152,7 @@ def _benchmark(receipt: Receipt, brief: bool) -> tuple[list[Words], Section]:
     device = metrics["device"] or {"kind": "", "name": "no device"}
     on_cpu = device["kind"] == "cpu"
     place = f"{receipt.phase}, {'CPU figures' if on_cpu else device['name']}"
-    blocks = [Words(metrics["measured"], "warn" if on_cpu else "quiet"), *_timings(rows, brief)]
+    blocks = [Words(metrics["measured"], "warn" if on_cpu else "quiet"), *timing_blocks(rows, brief)]
     method = (
         f"Speed-ups are paired against {metrics['baseline']}, over {metrics['processes']} "
         f"process{'es' * (metrics['processes'] != 1)}; within {metrics['margin'] * 100:g}% is equivalent."
@@ -175,7 +171,9 @@ def _unchecked(receipt: Receipt, brief: bool) -> Iterator[tuple[list[Words], Sec
     from gpurun.core.timings import summarise_unchecked
 
     if rows := summarise_unchecked(receipt.metrics):
-        section = Section(f"Timings: {receipt.phase}", [Words(_UNCHECKED, "warn"), *_timings(rows, brief)])
+        section = Section(
+            f"Timings: {receipt.phase}", [Words(_UNCHECKED, "warn"), *timing_blocks(rows, brief)]
+        )
         yield list(_findings(rows, f"{receipt.phase}, unchecked")), section
 
 
@@ -188,8 +186,8 @@ def _findings(rows: Sequence[Row], place: str) -> Iterator[Words]:
     ranked = sorted(against.items(), key=lambda item: -median([result["speedup"] for result in item[1]]))
     for rank, ((name, baseline), results) in enumerate(ranked):
         impossible = any("beyond_limit" in result["flags"] for result in results)
-        # The leaders, and any bad news. The table has the rest.
-        if rank >= 3 and not impossible and all(result["verdict"] != "slower" for result in results):
+        # Of many variants, the two leaders. The table has the rest.
+        if rank >= 2 and len(ranked) > 3 and not impossible:
             continue
         speedups = sorted(result["speedup"] for result in results)
         reach = " to ".join(dict.fromkeys([times(speedups[0]), times(speedups[-1])]))
@@ -201,74 +199,3 @@ def _findings(rows: Sequence[Row], place: str) -> Iterator[Words]:
             f"{name} runs at {reach} the speed of {baseline}: {tally} ({place}).{caveat}",
             "warn" if caveat else "",
         )
-
-
-def microseconds(us: float) -> str:
-    value, unit = (us, "µs") if us < 999.95 else (us / 1e3, "ms") if us < 999_950 else (us / 1e6, "s")
-    return f"{value:.{3 if value < 9.9995 and unit != 'µs' else 2 if value < 99.995 else 1}f} {unit}"
-
-
-def _timings(rows: Sequence[Row], brief: bool) -> list[Block]:
-    header = (
-        "Case",
-        "Variant",
-        "Median",
-        "Speed-up",
-        "95% interval",
-        "Verdict",
-        "GB/s",
-        "TFLOP/s",
-        "Of limit",
-    )
-    labels, shared = _labels(rows)
-    lines: list[list[str | Words]] = []
-    for label, row in zip(labels, rows, strict=True):
-        cells = [_result(name, result, row["baseline"]) for name, result in row["results"].items()]
-        cells += [
-            [name, "", "", "", Words("failed its oracle", "bad"), "", "", ""]
-            for name in row.get("failed", ())
-        ]
-        lines += [[label if index == 0 else "", *line] for index, line in enumerate(cells)]
-    if brief:
-        # A terminal has no room for the rates beside their share of the limit.
-        lines = [[*line[:6], "", "", line[8]] for line in lines]
-    grid = Grid(header, lines, (2, 3, 4, 6, 7, 8))
-    blocks: list[Block] = [Words(f"Every case has {shared}.", "quiet")] if shared else []
-    if not brief:
-        drawn = list(zip(labels, rows, strict=True))[:60]
-        blocks.append(Charts(list(filter(None, [speedup_chart(drawn), limit_chart(drawn)]))))
-    return blocks + capped(grid, 80 if brief else 2000)
-
-
-def _labels(rows: Sequence[Row]) -> tuple[list[str], str]:
-    """What tells each case from the others, and what all of them have in common."""
-    first = rows[0]["case"] if len(rows) > 1 else {}
-    shared = {
-        key: value for key, value in first.items() if all(row["case"].get(key) == value for row in rows)
-    }
-    own = [{key: value for key, value in row["case"].items() if key not in shared} for row in rows]
-    labels = [case_text(case) if case else f"case {index}" for index, case in enumerate(own, 1)]
-    return labels, case_text(shared) if shared else ""
-
-
-def _result(name: str, result: Row, baseline: str) -> list[str | Words]:
-    speedup, interval, verdict = "", "", Words("baseline", "quiet")
-    if name != baseline:
-        verdict = Words(result["verdict"], _VERDICT_TONES.get(result["verdict"], ""))
-        speedup = "" if result["speedup"] is None else times(result["speedup"])
-        if result["speedup_low"] is not None:
-            interval = f"{times(result['speedup_low'])[:-1]}–{times(result['speedup_high'])[:-1]}"
-    if result["flags"]:
-        verdict = Words(
-            f"{verdict.text} ({', '.join(_FLAGS.get(flag, flag) for flag in result['flags'])})", "warn"
-        )
-    rates = [result.get("gb_per_s"), result.get("tflops")]
-    return [
-        name,
-        microseconds(result["median_us"]),
-        speedup,
-        interval,
-        verdict,
-        *("" if rate is None else f"{rate:,.0f}" if rate >= 100 else f"{rate:.3g}" for rate in rates),
-        "" if result["of_limit"] is None else f"{result['of_limit']:.0%}",
-    ]

@@ -219,7 +219,8 @@ def _failures(run: Run, packing: Packing, brief: bool) -> Iterator[Section]:
         log = run.log(name, receipt.attempt)
         if f"{receipt.folder}/log.txt" in omitted:
             log = log.with_name(LOG_END)
-        if receipt.log and (tail := log_tail(log, 15 if brief else 30)):
+        # A phase that only missed an expectation has little to say in its log.
+        if receipt.log and (tail := log_tail(log, 5 if receipt.failure == "expectation" else 20)):
             blocks.append(Log(tail))
         if index == most < len(failed):
             rest = count(len(failed) - most, "more phase")

@@ -166,6 +166,22 @@ def test_a_comment_fits_what_github_takes(sweep):
     assert "Too long for a comment, but in the HTML report: Metrics." in comment
 
 
+def test_many_results_become_a_row_for_each_case_and_the_page_keeps_them_all(sample):
+    state = sample.phases["bench"]
+    row = state.receipt.metrics["cases"][0]
+    unsure = {"speedup": 2.0, "speedup_low": 1.0, "speedup_high": 4.0, "verdict": "inconclusive", "flags": []}
+    results = {**row["results"], "once": {**row["results"]["once"], **unsure}}
+    cases = [{**row, "case": {"n": n}, "results": results, "failed": {"broken": "wrong"}} for n in range(20)]
+    state = replace(
+        state, receipts=(replace(state.receipt, metrics={**state.receipt.metrics, "cases": cases}),)
+    )
+    shown, *kept = all_forms(replace(sample, phases={**sample.phases, "bench": state}))
+    assert len(re.findall(r"n=\d+ .* 2\.00× ±100\.0% \? +failed", shown)) == 20
+    for text in kept:
+        assert "All 60 results" in text
+        assert text.count("1.00–4.00") == 20
+
+
 def test_masked_figures_cost_no_report(sample):
     state = sample.phases["bench"]
     masked = json.loads(
@@ -181,7 +197,7 @@ def test_bars_are_in_proportion():
 
     results = {"base": result(1, 0.25), "half": result(0.5, 0.125), "fourfold": result(4, 1.0)}
     cases = [("case", {"baseline": "base", "flops": None, "results": results})]
-    half, fourfold = speedup_chart(cases).rows[0][1]
+    _, half, fourfold = speedup_chart(cases).rows[0][1]
     assert (half.start, half.end, fourfold.end) == pytest.approx((1 / 3, 0, 1))
     assert [text for _, text in speedup_chart(cases).ticks] == ["0.5×", "1×", "2×"]
     assert [bar.end for bar in limit_chart(cases).rows[0][1]] == [0.25, 0.125, 1.0]

@@ -1,0 +1,108 @@
+"""Timed cases as tables."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from gpurun.report.charts import limit_chart, speedup_chart, times
+from gpurun.report.document import Block, Charts, Folded, Grid, Tone, Words, capped, case_text
+
+Row = Mapping[str, Any]
+
+_VERDICT_TONES: dict[str, Tone] = {"faster": "good", "slower": "bad", "inconclusive": "warn"}
+_FLAGS = {"beyond_limit": "beyond the limit", "synchronises": "host time", "same_kernels": "same kernels"}
+_MARKS = {"equivalent": " =", "inconclusive": " ?"}
+_HEADER = ("Case", "Variant", "Median", "Speed-up", "95% interval", "Verdict", "GB/s", "TFLOP/s", "Of limit")
+#: With more results than this, the table has a row for each case and a column for each variant.
+_MANY = 48
+_KEY = (
+    "± gives the 95% interval. A speed-up is faster or slower unless it is marked: "
+    "= equivalent, ? inconclusive, ! flagged."
+)
+
+
+def microseconds(us: float) -> str:
+    value, unit = (us, "µs") if us < 999.95 else (us / 1e3, "ms") if us < 999_950 else (us / 1e6, "s")
+    return f"{value:.{3 if value < 9.9995 and unit != 'µs' else 2 if value < 99.995 else 1}f} {unit}"
+
+
+def timing_blocks(rows: Sequence[Row], brief: bool) -> list[Block]:
+    labels, shared = case_labels(rows)
+    lines: list[list[str | Words]] = []
+    for label, row in zip(labels, rows, strict=True):
+        cells = [_result(name, result, row["baseline"]) for name, result in row["results"].items()]
+        cells += [
+            [name, "", "", "", Words("failed its oracle", "bad"), "", "", ""]
+            for name in row.get("failed", ())
+        ]
+        lines += [[label if index == 0 else "", *line] for index, line in enumerate(cells)]
+    if brief:
+        # A terminal has no room for the rates beside their share of the limit.
+        lines = [[*line[:6], "", "", line[8]] for line in lines]
+    grid = Grid(_HEADER, lines, (2, 3, 4, 6, 7, 8))
+    blocks: list[Block] = [Words(f"Every case has {shared}.", "quiet")] if shared else []
+    if not brief:
+        drawn = list(zip(labels, rows, strict=True))[:60]
+        blocks.append(Charts(list(filter(None, [speedup_chart(drawn), limit_chart(drawn)]))))
+    if len(lines) <= _MANY or len({row["baseline"] for row in rows}) > 1:
+        return blocks + capped(grid, 100 if brief else 2000)
+    blocks += [*capped(_overview(labels, rows), 100), Words(_KEY, "quiet")]
+    return blocks if brief else [*blocks, Folded(f"All {len(lines):,} results", capped(grid, 2000))]
+
+
+def _overview(labels: Sequence[str], rows: Sequence[Row]) -> Grid:
+    baseline = rows[0]["baseline"]
+    seen = (name for row in rows for name in (*row["results"], *row.get("failed", ())))
+    names = list(dict.fromkeys([baseline, *seen]))
+    lines = [
+        [label, *(_glance(name, row) for name in names)] for label, row in zip(labels, rows, strict=True)
+    ]
+    return Grid(["Case", *names], lines, range(1, len(names) + 1))
+
+
+def _glance(name: str, row: Row) -> Words:
+    result = row["results"].get(name)
+    if result is None:
+        return Words("failed" if name in row.get("failed", ()) else "", "bad")
+    flag = " !" if result["flags"] else ""
+    if name == row["baseline"] or not result["speedup"]:
+        return Words(microseconds(result["median_us"]) + flag)
+    high = result["speedup_high"]
+    reach = "" if high is None else f" ±{min(high / result['speedup'] - 1, 99.0):.1%}"
+    text = times(result["speedup"]) + reach + _MARKS.get(result["verdict"], "") + flag
+    return Words(text, "warn" if flag else _VERDICT_TONES.get(result["verdict"], ""))
+
+
+def case_labels(rows: Sequence[Row]) -> tuple[list[str], str]:
+    """What tells each case from the others, and what all of them have in common."""
+    first = rows[0]["case"] if any(row["case"] != rows[0]["case"] for row in rows) else {}
+    shared = {
+        key: value for key, value in first.items() if all(row["case"].get(key) == value for row in rows)
+    }
+    own = [{key: value for key, value in row["case"].items() if key not in shared} for row in rows]
+    labels = [case_text(case) if case else "no arguments" for case in own]
+    return labels, case_text(shared) if shared else ""
+
+
+def _result(name: str, result: Row, baseline: str) -> list[str | Words]:
+    speedup, interval, verdict = "", "", Words("baseline", "quiet")
+    if name != baseline:
+        verdict = Words(result["verdict"], _VERDICT_TONES.get(result["verdict"], ""))
+        speedup = "" if result["speedup"] is None else times(result["speedup"])
+        if result["speedup_low"] is not None:
+            interval = f"{times(result['speedup_low'])[:-1]}–{times(result['speedup_high'])[:-1]}"
+    if result["flags"]:
+        verdict = Words(
+            f"{verdict.text} ({', '.join(_FLAGS.get(flag, flag) for flag in result['flags'])})", "warn"
+        )
+    rates = [result.get("gb_per_s"), result.get("tflops")]
+    return [
+        name,
+        microseconds(result["median_us"]),
+        speedup,
+        interval,
+        verdict,
+        *("" if rate is None else f"{rate:,.0f}" if rate >= 100 else f"{rate:.3g}" for rate in rates),
+        "" if result["of_limit"] is None else f"{result['of_limit']:.0%}",
+    ]

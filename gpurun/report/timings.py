@@ -55,7 +55,7 @@ def _overview(labels: Sequence[str], rows: Sequence[Row]) -> Grid:
     baseline = rows[0]["baseline"]
     seen = (name for row in rows for name in (*row["results"], *row.get("failed", ())))
     names = list(dict.fromkeys([baseline, *seen]))
-    lines = [
+    lines: list[list[str | Words]] = [
         [label, *(_glance(name, row) for name in names)] for label, row in zip(labels, rows, strict=True)
     ]
     return Grid(["Case", *names], lines, range(1, len(names) + 1))

@@ -2,6 +2,7 @@ import os
 import secrets
 import shutil
 import subprocess
+import threading
 
 import pytest
 
@@ -33,6 +34,10 @@ def server(modal_server, monkeypatch):
     yield modal_server
     errors = list(modal_server.errors)
     modal_server.reset()
+    # A call that was given up goes on by itself, and must not reach into the next test.
+    for thread in threading.enumerate():
+        if thread.name.startswith("modal: "):
+            thread.join(60)
     assert errors == []
 
 

@@ -86,17 +86,42 @@ phases:
 
   latency:
     when: machine.gpu
-    needs: [bench]
     timeout: 3m
     benchmark:
       oracle: check
       baseline: compile
       mode: warm
+      processes: 5
       cases: {rows: 8, cols: [4096, 131072], dtype: *dtypes}
     expect:
       - that: results.row.speedup >= (1.3 if case.cols == 4096 else 2.5)
         when: machine.gpu == 'H100'
       - *never-slower
+
+  counters:
+    when: machine.gpu and phases.tools.metrics.ncu
+    timeout: 2m
+    profile:
+      oracle: check
+      tool: ncu
+      variants: [stages, grid, row]
+      cases: {cols: [4096, 131072], dtype: *dtypes, elements: 134217728}
+    expect:
+      - that: >-
+          all(call.dram_read_bytes < 1.05 * call.input_bytes
+              for call in metrics.profiles if call.variant == 'row')
+        when: machine.gpu == 'H100'
+
+  sanitize:
+    when: machine.gpu and phases.tools.metrics.sanitizer
+    timeout: 3m
+    profile:
+      oracle: check
+      tool: compute-sanitizer
+      checks: [memcheck, racecheck]
+      variants: [stages, grid, row]
+      # One row length for each place that a row can be kept in.
+      cases: {rows: 3, cols: [33, 201, 4099, 50257, 262144], dtype: *dtypes}
 
 bounds: {cost: 5.00, gpu_time: 40m, wall_time: 90m}
 evidence: {limit: 128MiB}

@@ -47,7 +47,7 @@ def cuda_command(nvcc: str, archs: list[int], out: Path) -> list[str]:
         codes.setdefault(90 if arch >= 90 else 80, []).append(f"sm_{arch}")
     codes[max(codes)].append(f"compute_{max(codes)}")  # For newer cards, whose driver compiles it.
     targets = [f"-gencode=arch=compute_{level},code=[{','.join(code)}]" for level, code in codes.items()]
-    flags = ["-std=c++17", "-O3", "-lineinfo", "--threads=2", "-Xcompiler=-fPIC", "-shared"]
+    flags = ["-std=c++17", "-O3", "-lineinfo", "--threads=4", "-Xcompiler=-fPIC", "-shared"]
     return [nvcc, *flags, *targets, str(SOURCES / "softmax.cu"), "-o", str(out / "softmax_cuda.so")]
 
 

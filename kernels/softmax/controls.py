@@ -19,8 +19,6 @@ def eager(x: torch.Tensor) -> torch.Tensor:
 
 def compiled(x: torch.Tensor, **case: object) -> Kernel:
     """torch.compile at its best: specialised to this one shape."""
-    # Past the default limit of eight shapes, torch would stop compiling.
-    torch._dynamo.config.recompile_limit = torch._dynamo.config.accumulated_recompile_limit
     kernel: Kernel = torch.compile(eager, dynamic=False, fullgraph=True)
     kernel(x)
     return kernel

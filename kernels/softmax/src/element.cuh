@@ -5,12 +5,20 @@
 #include <cuda_fp16.h>
 
 #include <cstdint>
+#include <type_traits>
 
 namespace softmax {
 
 __device__ inline float widen(float v) { return v; }
 __device__ inline float widen(__half v) { return __half2float(v); }
 __device__ inline float widen(__nv_bfloat16 v) { return __bfloat162float(v); }
+
+// Without this policy, loads that bypass L1 are as slow as ones marked evict-first: 1.5% on an H100.
+__device__ inline uint64_t normal_eviction() {
+  uint64_t policy;
+  asm("createpolicy.fractional.L2::evict_normal.b64 %0, 1.0;" : "=l"(policy));
+  return policy;
+}
 
 // Sixteen bytes of T.
 template <class T>
@@ -19,17 +27,6 @@ struct Vector {
   static constexpr int size = 16 / sizeof(T);
   uint4 bits;
 
-  __device__ static Vector load(const Vector* from) {
-    Vector v;
-#ifdef SWEEP_HINT
-    asm volatile("ld.global.L1::no_allocate" SWEEP_HINT ".v4.u32 {%0, %1, %2, %3}, [%4];"
-#else
-    asm volatile("ld.global.L1::no_allocate.v4.u32 {%0, %1, %2, %3}, [%4];"
-#endif
-                 : "=r"(v.bits.x), "=r"(v.bits.y), "=r"(v.bits.z), "=r"(v.bits.w)
-                 : "l"(from));
-    return v;
-  }
   __device__ static Vector load(const Vector* from, uint64_t policy) {
     Vector v;
     asm volatile("ld.global.L1::no_allocate.L2::cache_hint.v4.u32 {%0, %1, %2, %3}, [%4], %5;"
@@ -37,9 +34,11 @@ struct Vector {
                  : "l"(from), "l"(policy));
     return v;
   }
-  __device__ void store(Vector* to, uint64_t policy) const {
-    asm volatile("st.global.L2::cache_hint.v4.u32 [%4], {%0, %1, %2, %3}, %5;" ::"r"(bits.x), "r"(bits.y),
-                 "r"(bits.z), "r"(bits.w), "l"(to), "l"(policy));
+
+  // As one instruction, which the compiler does not always make of an assignment.
+  __device__ void store(Vector* to) const {
+    asm volatile("st.global.v4.u32 [%4], {%0, %1, %2, %3};" ::"r"(bits.x), "r"(bits.y), "r"(bits.z),
+                 "r"(bits.w), "l"(to));
   }
 
   __device__ void unpack(float (&out)[size]) const {
@@ -94,7 +93,7 @@ struct Scalar {
   T value;
 
   __device__ static Scalar load(const Scalar* from, uint64_t) { return *from; }
-  __device__ void store(Scalar* to, uint64_t) const { *to = *this; }
+  __device__ void store(Scalar* to) const { *to = *this; }
   __device__ void unpack(float (&out)[1]) const { out[0] = widen(value); }
   __device__ static Scalar pack(const float (&in)[1]) { return {T(in[0])}; }
   __device__ float largest() const { return widen(value); }

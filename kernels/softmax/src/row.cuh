@@ -14,8 +14,7 @@ struct Problem {
   int parts;     // Blocks for each row.
   int staged;    // Vectors that each block keeps in shared memory.
   float inverse_cols;
-  int ahead, bulk, align, early;
-  uint64_t load_policy, store_policy;
+  int align;  // The vectors of a row start at a multiple of this many bytes.
 };
 
 // Where a row waits between the steps.
@@ -25,15 +24,27 @@ enum class Home {
   kShared,  // In registers and then shared memory. What fits in neither is read again for each step.
 };
 
+__device__ inline void copy_async(void* to_shared, const void* from, uint64_t policy) {
+  asm volatile("cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2;" ::"r"(address_of(to_shared)),
+               "l"(from), "l"(policy));
+}
+
 __device__ inline float exp2_fast(float v) {
   asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(v));
   return v;
 }
 
+__device__ inline float rsqrt_fast(float v) {
+  asm("rsqrt.approx.ftz.f32 %0, %0;" : "+f"(v));
+  return v;
+}
+
 template <int kSize>
 __device__ float tree_sum(const float* v) {
-  if constexpr (kSize == 1) return v[0];
-  else return tree_sum<kSize / 2>(v) + tree_sum<kSize / 2>(v + kSize / 2);
+  if constexpr (kSize == 1)
+    return v[0];
+  else
+    return tree_sum<kSize / 2>(v) + tree_sum<kSize / 2>(v + kSize / 2);
 }
 
 template <class P>
@@ -41,7 +52,7 @@ __device__ Moments moments_of(const P& pack) {
   float v[P::size], squares = 0.0f;
   pack.unpack(v);
 #pragma unroll
-  for (float e : v) squares = fmaf(e, e, squares);
+  for (int i = 0; i < P::size; ++i) squares = fmaf(v[i], v[i], squares);
   return {squares, pack.largest()};
 }
 
@@ -53,204 +64,217 @@ struct Exponential {
   __device__ void operator()(const P& pack, float (&v)[P::size]) const {
     pack.unpack(v);
 #pragma unroll
-    for (float& e : v) e = exp2_fast(fmaf(e, slope, offset));
+    for (int i = 0; i < P::size; ++i) v[i] = exp2_fast(fmaf(v[i], slope, offset));
   }
   template <class P>
-  __device__ Total total(const P& pack) const {
+  __device__ float total(const P& pack) const {
     float v[P::size];
     (*this)(pack, v);
-    return {tree_sum<P::size>(v)};
+    return tree_sum<P::size>(v);
   }
 };
 
 template <class P>
-__device__ void store_scaled(P* to, float (&v)[P::size], float factor, uint64_t policy) {
+__device__ void store_scaled(P* to, float (&v)[P::size], float factor) {
 #pragma unroll
-  for (float& e : v) e *= factor;
-  P::pack(v).store(to, policy);
+  for (int i = 0; i < P::size; ++i) v[i] *= factor;
+  P::pack(v).store(to);
 }
 
-// Reduces what did not fit on the chip. Sums are taken in runs, or a very long row would lose digits.
-template <class R, class P, class F>
-__device__ R over_overflow(const P* in, int64_t begin, int64_t end, F of) {
-  R all = R::none();
-  const int threads = blockDim.x;
+// Each warp moves a run of this many packs for each lane at a time, so that all are in flight together.
+constexpr int kBatch = 4;
+constexpr int kWarpBatch = 32 * kBatch;
+
+__device__ inline int first_in_batch() { return threadIdx.x / 32 * kWarpBatch + threadIdx.x % 32; }
+
+// Calls visit(index, pack) for this thread's share of the staged packs, which are whole batches.
+template <class P, class F>
+__device__ void each_staged(const P* stage, int staged, F visit) {
 #pragma unroll 1
-  for (int64_t run = begin; run < end; run += 256 * threads) {
-    const int count = min(end - run, int64_t(256 * threads));
-    R some = R::none();
-#pragma unroll 4
-    for (int i = threadIdx.x; i < count; i += threads) some = some + of(P::load(in + run + i));
-    all = all + some;
+  for (int i = first_in_batch(); i < staged; i += kBatch * blockDim.x) {
+    P packs[kBatch];
+#pragma unroll
+    for (int k = 0; k < kBatch; ++k) packs[k] = stage[i + 32 * k];
+#pragma unroll
+    for (int k = 0; k < kBatch; ++k) visit(i + 32 * k, packs[k]);
   }
-  return all;
 }
 
+// Likewise for the packs that did not fit on the chip.
+template <class P, class F>
+__device__ void each_left_over(const P* in, int64_t begin, int64_t end, F visit) {
+  const uint64_t policy = normal_eviction();
+#pragma unroll 1
+  for (int64_t i = begin + first_in_batch(); i < end; i += kBatch * blockDim.x) {
+    const int left = min(end - i, int64_t(kWarpBatch));
+    P packs[kBatch] = {};
+#pragma unroll
+    for (int k = 0; k < kBatch; ++k) {
+      if (32 * k < left) packs[k] = P::load(in + i + 32 * k, policy);
+    }
+#pragma unroll
+    for (int k = 0; k < kBatch; ++k) {
+      if (32 * k < left) visit(i + 32 * k, packs[k]);
+    }
+  }
+}
+
+// Kahan's summation: a thread may have millions of packs to add up.
+struct LongSum {
+  float sum = 0.0f, lost = 0.0f;
+  __device__ void add(float term) {
+    const float next = sum + (term - lost);
+    lost = (next - sum) - (term - lost);
+    sum = next;
+  }
+};
+
+// With no columns, the threads only keep the others company at the barriers.
 template <class P, int kHeld, Home kHome, class Scope>
-__device__ __forceinline__ void softmax_row(const Problem& p, int64_t row, const Scope& scope) {
+__device__ __forceinline__ void softmax_row(const Problem& p, int64_t row, int64_t row_cols,
+                                            const Scope& scope) {
   using T = typename P::Element;
   constexpr bool kStages = kHome == Home::kShared;
+  using Index = std::conditional_t<kStages, int64_t, int>;
   // Exponentials are computed twice where keeping them would double the registers of a long row.
-  constexpr bool kKeeps = sizeof(T) == 4 || kHeld <= 4;
+  constexpr bool kKeeps = sizeof(T) == 4 || (!kStages && kHeld <= 4);
   const int thread = threadIdx.x, threads = blockDim.x;
-  const int64_t cols = row < p.rows ? p.cols : 0;
-  const T* x = static_cast<const T*>(p.x) + row * p.cols;
-  T* y = static_cast<T*>(p.y) + row * p.cols;
+  const Index cols = row_cols;
+  const T* x = static_cast<const T*>(p.x) + row * Index(p.cols);
+  T* y = static_cast<T*>(p.y) + row * Index(p.cols);
 
   // A row is a head up to an aligned address, whole vectors, and a tail. The first threads take one
   // element of head or tail each, so the vectors need no masks.
   const int to_aligned = (-uint32_t(reinterpret_cast<uintptr_t>(x)) & (p.align - 1)) / sizeof(T);
-  const int head = P::size == 1 ? 0 : min(int64_t(to_aligned), cols);
-  const int64_t vectors = uint64_t(cols - head) / P::size;
-  const int64_t edge_at = thread < head ? thread : thread + vectors * P::size;
+  const int head = P::size == 1           ? 0
+                   : kHome == Home::kWarp ? min(Index(to_aligned), cols)
+                   : cols                 ? to_aligned
+                                          : 0;
+  const Index vectors = std::make_unsigned_t<Index>(cols - head) / P::size;
+  const Index edge_at = thread < head ? thread : thread + vectors * P::size;
   const bool has_edge = P::size > 1 && scope.part == 0 && edge_at < cols;
 
-  const int64_t first = scope.part * p.span;
-  const int64_t count = max(min(vectors - first, p.span), int64_t(0));
+  const Index first = scope.part * Index(p.span), count = min(vectors - first, Index(p.span));
   const P* in = reinterpret_cast<const P*>(x + head) + first;
   P* out = reinterpret_cast<P*>(y + head) + first;
-  const int staged = kStages ? min(count, int64_t(p.staged)) : 0;
-  const int on_chip = min(count, int64_t(staged + kHeld * threads));
-  P* stage = reinterpret_cast<P*>(shared + header_bytes(threads, scope.cluster()) / 8);
-  const auto holds = [&](int k) { return staged + thread + k * threads < on_chip; };
+  P* stage = reinterpret_cast<P*>(shared + header_bytes(threads, scope.parts) / 8);
+  const int staged = kStages ? max(min(count, Index(p.staged)), Index(0)) / kWarpBatch * kWarpBatch : 0;
+  const int on_chip = kStages ? min(count, Index(staged + kHeld * threads)) : count;
+  const int stride = kHome == Home::kWarp ? threads : 32;
+  const int mine = kHome == Home::kWarp ? thread : staged + thread / 32 * 32 * kHeld + thread % 32;
+  const auto holds = [&](int k) { return k * stride < on_chip - mine; };
 
-  scope.open();
-#if __CUDA_ARCH__ >= 900
-  if (p.early) {
-    asm volatile("griddepcontrol.launch_dependents;");
-    asm volatile("griddepcontrol.wait;" ::: "memory");
-  }
-#endif
+  const uint64_t policy = normal_eviction();
   if constexpr (kStages) {
-#if __CUDA_ARCH__ >= 900
-    if (p.bulk) {
-      if (thread == 0) {
-        expect_bytes(shared + 2, staged * 16);
-        asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
-        if (staged)
-          asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], [%1], %2, [%3], %4;"
-          ::"r"(address_of(stage)), "l"(in), "r"(staged * 16), "r"(address_of(shared + 2)), "l"(p.load_policy) : "memory");
-      }
-      __syncthreads();
-    } else
-#endif
     // Each thread reads back only what it copied, so no barrier follows.
-#pragma unroll 4
-    for (int i = thread; i < staged; i += threads) {
-      asm volatile("cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2;" ::"r"(address_of(stage + i)), "l"(in + i), "l"(p.load_policy));
+#pragma unroll 1
+    for (int i = first_in_batch(); i < staged; i += kBatch * threads) {
+#pragma unroll
+      for (int k = 0; k < kBatch; ++k) copy_async(stage + i + 32 * k, in + i + 32 * k, policy);
     }
   }
-  P held[kHeld ? kHeld : 1];
+  P held[kHeld] = {};
 #pragma unroll
   for (int k = 0; k < kHeld; ++k) {
-    held[k] = {};
-    if (holds(k)) held[k] = P::load(in + staged + thread + k * threads, p.load_policy);
+    if (holds(k)) held[k] = P::load(in + mine + k * stride, policy);
   }
   Scalar<T> edge = {};
   if (has_edge) edge.value = x[edge_at];
-  const auto prefetch = [&](int ahead) {
-#if __CUDA_ARCH__ >= 900
-    if (kHome != Home::kWarp && thread == 0 && row + ahead + 1 < p.rows && on_chip) {
-      const uintptr_t next = reinterpret_cast<uintptr_t>(in) + ahead * p.cols * sizeof(T);
-      asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(next & ~uintptr_t(15)), "r"(on_chip * 16));
-    }
-#endif
-  };
-  if (p.ahead > 0) prefetch(p.ahead);
+  scope.open();
 
-  Moments moments = Moments::none();
-  if (scope.computes(Moments::step)) {
+  Moments moments = {};
+  if constexpr (Scope::computes(Moments::step)) {
+    moments = moments_of(held[0]);
 #pragma unroll
-    for (int k = 0; k < kHeld; ++k) {
-      if (holds(k)) moments = moments + moments_of(held[k]);
-    }
-    if (has_edge) moments = moments + moments_of(edge);
+    for (int k = 1; k < kHeld; ++k) moments = moments + moments_of(held[k]);
+    moments = moments + moments_of(edge);
   }
   if constexpr (kStages) {
-    if (p.bulk) await(shared + 2);
     asm volatile("cp.async.wait_all;" ::: "memory");
-    if (scope.computes(Moments::step)) {
-#pragma unroll 4
-      for (int i = thread; i < staged; i += threads) moments = moments + moments_of(P(stage[i]));
-      moments = moments + over_overflow<Moments>(in, on_chip, count, moments_of<P>);
+    if constexpr (Scope::computes(Moments::step)) {
+      each_staged(stage, staged, [&](int, P pack) { moments = moments + moments_of(pack); });
+      LongSum squares = {moments.squares};
+      each_left_over(in, on_chip, count, [&](int64_t, P pack) {
+        const Moments some = moments_of(pack);
+        squares.add(some.squares), moments.largest = fmaxf(moments.largest, some.largest);
+      });
+      moments.squares = squares.sum;
     }
   }
-  if (p.ahead < 0) prefetch(-p.ahead);
   moments = scope.reduce(moments);
-  if (scope.ends_after(Moments::step)) return;
+  if constexpr (Scope::ends_after(Moments::step)) return;
 
-  const float slope = 1.4426950408889634f * rsqrtf(fmaf(moments.squares, p.inverse_cols, 1e-6f));
+  const float slope = 1.4426950408889634f * rsqrt_fast(fmaf(moments.squares, p.inverse_cols, 1e-6f));
   const Exponential exponential = {slope, -slope * moments.largest};
-  float kept[kKeeps && kHeld ? kHeld : 1][P::size], kept_edge[1];
-  Total total = Total::none();
+  float kept[kKeeps ? kHeld : 1][P::size], kept_edge[1];
+  exponential(edge, kept_edge);
+  float total = has_edge ? kept_edge[0] : 0.0f;
 #pragma unroll
   for (int k = 0; k < kHeld; ++k) {
     exponential(held[k], kept[kKeeps ? k : 0]);
-    if (holds(k)) total.sum += tree_sum<P::size>(kept[kKeeps ? k : 0]);
+    total += holds(k) ? tree_sum<P::size>(kept[kKeeps ? k : 0]) : 0.0f;
   }
-  exponential(edge, kept_edge);
-  if (has_edge) total.sum += kept_edge[0];
   if constexpr (kStages) {
-    if (scope.computes(Total::step)) {
-#pragma unroll 4
-      for (int i = thread; i < staged; i += threads) total = total + exponential.total(P(stage[i]));
-      total = total + over_overflow<Total>(in, on_chip, count, [&](P v) { return exponential.total(v); });
+    if constexpr (Scope::computes(Total::step)) {
+      each_staged(stage, staged, [&](int, P pack) { total += exponential.total(pack); });
+      LongSum all = {total};
+      each_left_over(in, on_chip, count, [&](int64_t, P pack) { all.add(exponential.total(pack)); });
+      total = all.sum;
     }
   }
-  total = scope.reduce(total);
-  if (scope.ends_after(Total::step)) return;
+  total = scope.reduce(Total{total}).sum;
+  if constexpr (Scope::ends_after(Total::step)) return;
 
-  const float factor = __fdividef(1.0f, total.sum);
+  const float factor = __fdividef(1.0f, total);
   // Sixteen-bit results have digits to spare for dividing inside the exponent.
-  const Exponential folded = {slope, exponential.offset - __log2f(total.sum)};
-  const auto write = [&](P pack, P* to) {
+  const Exponential last = {slope, exponential.offset - (sizeof(T) == 2 ? __log2f(total) : 0.0f)};
+  const auto write = [&](Index at, P pack) {
     float v[P::size];
-    (sizeof(T) == 2 ? folded : exponential)(pack, v);
-    store_scaled(to, v, sizeof(T) == 2 ? 1.0f : factor, p.store_policy);
+    last(pack, v);
+    store_scaled(out + at, v, sizeof(T) == 2 ? 1.0f : factor);
   };
-  if constexpr (kStages) {
-#pragma unroll 4
-    for (int i = thread; i < staged; i += threads) write(stage[i], out + i);
-  }
+  if constexpr (kStages) each_staged(stage, staged, write);
 #pragma unroll
   for (int k = 0; k < kHeld; ++k) {
-    if (!holds(k)) continue;
-    P* to = out + staged + thread + k * threads;
-    if constexpr (kKeeps) store_scaled(to, kept[k], factor, p.store_policy);
-    else write(held[k], to);
+    if (!holds(k)) break;
+    if constexpr (kKeeps) {
+      store_scaled(out + mine + k * stride, kept[k], factor);
+    } else {
+      write(Index(mine) + k * stride, held[k]);
+    }
   }
   if (has_edge) y[edge_at] = T(kept_edge[0] * factor);
-  if constexpr (kStages) {
-#pragma unroll 4
-    for (int64_t i = on_chip + thread; i < count; i += threads) write(P::load(in + i), out + i);
-  }
+  if constexpr (kStages) each_left_over(in, on_chip, count, write);
 }
 
+// The blocks of a row lie along the grid's y, and form a cluster.
 template <class P, int kHeld, Home kHome, int kRegisters>
 __global__ __maxnreg__(kRegisters) void row_kernel(const __grid_constant__ Problem p) {
-  constexpr bool kInWarp = kHome == Home::kWarp;
-  int64_t row = kInWarp ? int64_t(blockIdx.x) * blockDim.y + threadIdx.y : blockIdx.x;
-  int part = 0;
-#if __CUDA_ARCH__ >= 900
-  if (!kInWarp) row = __clusterIdx().x, part = __clusterRelativeBlockRank();
-#endif
-  softmax_row<P, kHeld, kHome>(p, row, RowScope<kInWarp>{p.parts, part});
+  if constexpr (kHome == Home::kWarp) {
+    const int64_t row = int64_t(blockIdx.x) * blockDim.y + threadIdx.y;
+    softmax_row<P, kHeld, kHome>(p, row, row < p.rows ? p.cols : 0, RowScope<true>{1, 0});
+  } else {
+    softmax_row<P, kHeld, kHome>(p, blockIdx.x, p.cols, RowScope<false>{p.parts, int(blockIdx.y)});
+  }
 }
 
-// With kAllSteps this is launched cooperatively, and the resident blocks take the rows in waves.
-template <class P, int kHeld, Home kHome, int kRegisters>
-__global__ __maxnreg__(kRegisters) void grid_kernel(const __grid_constant__ Problem p, uint64_t* partials,
-                                                    int only) {
-  constexpr bool kInWarp = kHome == Home::kWarp;
-  const int part = blockIdx.x % p.parts;
-  const int64_t wave = int64_t(gridDim.x / p.parts) * blockDim.y;
-  const int64_t offset = int64_t(blockIdx.x / p.parts) * blockDim.y + threadIdx.y;
+// One step, for which each block is launched anew; or all steps in a cooperative launch, whose resident
+// blocks take the rows in waves.
+template <class P, int kHeld, Home kHome, int kRegisters, int kOnly>
+__global__ __maxnreg__(kRegisters) void grid_kernel(const __grid_constant__ Problem p, uint64_t* partials) {
+  int64_t base = 0;
 #pragma unroll 1
-  for (int64_t base = 0; base < p.rows; base += wave) {
-    const int64_t row = base + offset;
-    uint64_t* own = row < p.rows ? partials + row * 2 * p.parts : nullptr;
-    softmax_row<P, kHeld, kHome>(p, row, GridScope<kInWarp>{p.parts, part, only, own});
-  }
+  do {
+    unsigned block = blockIdx.x;
+    // Or the compiler would keep every address of the body in a register from one wave to the next.
+    asm volatile("" : "+r"(block));
+    const int64_t row = base + int64_t(block / p.parts) * blockDim.y + threadIdx.y;
+    const bool real = row < p.rows;
+    uint64_t* own = real ? partials + row * 2 * p.parts : nullptr;
+    const GridScope<kHome == Home::kWarp, kOnly> scope = {p.parts, int(block % p.parts), own};
+    softmax_row<P, kHeld, kHome>(p, row, real ? p.cols : 0, scope);
+    base += int64_t(gridDim.x / p.parts) * blockDim.y;
+  } while (kOnly == kAllSteps && base < p.rows);
 }
 
 }  // namespace softmax

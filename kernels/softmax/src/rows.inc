@@ -42,7 +42,9 @@ struct Float16 {
   using Stored = Shorts;
 #if LANES == 16
   static Floats widen(Shorts v) { return _mm512_maskz_cvtph_ps(0xffff, __m256i(v)); }
-  static Shorts narrow(Floats v) { return Shorts(_mm512_maskz_cvtps_ph(0xffff, v, _MM_FROUND_TO_NEAREST_INT)); }
+  static Shorts narrow(Floats v) {
+    return Shorts(_mm512_maskz_cvtps_ph(0xffff, v, _MM_FROUND_TO_NEAREST_INT));
+  }
 #elif LANES == 8
   static Floats widen(Shorts v) { return _mm256_cvtph_ps(__m128i(v)); }
   static Shorts narrow(Floats v) { return Shorts(_mm256_cvtps_ph(v, _MM_FROUND_TO_NEAREST_INT)); }
@@ -105,7 +107,8 @@ void rows_of(const void* x, void* y, int64_t begin, int64_t end, int64_t cols, f
       Floats even = {}, odd = {};
       int64_t i = run;
       for (; i + 2 * kLanes <= stop; i += 2 * kLanes) {
-        const Floats a = T::widen(read<Stored>(in + i * size)), b = T::widen(read<Stored>(in + (i + kLanes) * size));
+        const Floats a = T::widen(read<Stored>(in + i * size)),
+                     b = T::widen(read<Stored>(in + (i + kLanes) * size));
         even += a * a, odd += b * b, top = larger(top, larger(a, b));
       }
       if (i < stop) {

@@ -4,17 +4,18 @@
 #include <algorithm>
 #include <cstdint>
 
+#include "row.cuh"
+
 namespace softmax {
 
 // The compiled kernels: where a row is kept, and how many packs each thread holds in registers.
-enum Layout { kScalars, kLanes, kBlock, kShared, kLayouts };
-constexpr int kHeld[kLayouts] = {4, 2, 4, 8};
+enum Layout { kScalars, kLanes, kThin, kBlock, kShared, kLayouts };
+constexpr int kHeld[kLayouts] = {4, 2, 2, 4, 8};
 
 struct Card {
   int multiprocessors;
   int cluster;       // The most blocks that may share a row: 1 on a card without clusters.
   int shared_bytes;  // The most that one block may have.
-  bool overlaps;     // Whether a launch may start before the last one has ended.
 };
 
 struct Shape {
@@ -31,7 +32,7 @@ constexpr int64_t round_up(int64_t a, int64_t b) { return divide_up(a, b) * b; }
 
 constexpr int power_of_two(int64_t at_least, int at_most) {
   int n = 1;
-  while (n < at_least && n < at_most) n *= 2;
+  while (n < at_least && 2 * n <= at_most) n *= 2;
   return n;
 }
 
@@ -46,12 +47,24 @@ inline Shape choose_shape(const Card& card, int64_t rows, int64_t cols, int elem
     const int lanes = ragged ? 32 : power_of_two(divide_up(vectors, kHeld[kLanes]), 32);
     return {kLanes, lanes, 128 / lanes, 1, vectors};
   }
-  const int parts = power_of_two(divide_up(vectors, 2048), card.cluster);
+  // Small blocks keep many rows in flight on each multiprocessor, each at a different step, so a row is cut
+  // into parts of about 8 KB, or 16 to 32 KB once it is long. A few rows cannot fill the card anyway: there
+  // only latency counts, which is least with small parts in clusters of up to eight.
+  const bool few = rows * vectors <= int64_t(card.multiprocessors) * 2048 && vectors <= 8 * 4096;
+  const int64_t wanted = vectors <= 512    ? 1
+                         : few             ? divide_up(vectors, 256)
+                         : vectors <= 4096 ? divide_up(vectors, 512)
+                                           : vectors / 2048 + 1;
+  const int parts = power_of_two(wanted, std::min(few ? 8 : 16, card.cluster));
   const int64_t span = round_up(divide_up(vectors, parts), 8);
-  if (span <= 1024) return {kBlock, int(round_up(divide_up(span, kHeld[kBlock]), 32)), 1, parts, span};
-  const int threads = span <= 4096 ? 128 : 512;
-  const int room = (card.shared_bytes - header_bytes(threads, parts)) / 128 * 8;
-  return {kShared, threads, 1, parts, span, int(std::clamp<int64_t>(span - kHeld[kShared] * threads, 0, room))};
+  if (span <= (few ? 4096 : 512)) {
+    const Layout layout = span <= (few ? 1024 : 256) ? kThin : kBlock;
+    return {layout, int(round_up(divide_up(span, kHeld[layout]), 32)), 1, parts, span};
+  }
+  const int threads = span <= 2048 ? 128 : span <= 4096 ? 256 : 512;
+  const int room = (card.shared_bytes - header_bytes(threads, parts)) / 16 / kWarpBatch * kWarpBatch;
+  const int staged = std::clamp<int64_t>(round_up(span - kHeld[kShared] * threads, kWarpBatch), 0, room);
+  return {kShared, threads, 1, parts, span, staged};
 }
 
 }  // namespace softmax

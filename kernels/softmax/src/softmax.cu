@@ -10,11 +10,11 @@
 #include "row.cuh"
 #include "shape.cuh"
 
-#define CHECK(call)                                                                        \
-  do {                                                                                     \
-    if (const cudaError_t status = (call); status != cudaSuccess) {                        \
+#define CHECK(call)                                                                          \
+  do {                                                                                       \
+    if (const cudaError_t status = (call); status != cudaSuccess) {                          \
       throw std::runtime_error(std::string(#call " failed: ") + cudaGetErrorString(status)); \
-    }                                                                                      \
+    }                                                                                        \
   } while (false)
 
 namespace softmax {
@@ -35,40 +35,48 @@ struct Call {
 
 struct Kernels {
   void (*row)(Problem);
-  void (*grid)(Problem, uint64_t*, int);
+  void (*grid)(Problem, uint64_t*);
+  void (*stages[3])(Problem, uint64_t*);
 };
 
-template <class P, Layout kLayout, Home kHome, int kRegisters>
-constexpr Kernels kCompiled = {row_kernel<P, kHeld[kLayout], kHome, kRegisters>,
-                               grid_kernel<P, kHeld[kLayout], kHome, kRegisters>};
+// The grid's kernels have more to remember. Held to the row kernel's registers, they would spill.
+template <class P, Layout kLayout, Home kHome, int kRowRegisters, int kRegisters>
+constexpr Kernels kCompiled = {row_kernel<P, kHeld[kLayout], kHome, kRowRegisters>,
+                               grid_kernel<P, kHeld[kLayout], kHome, kRegisters, kAllSteps>,
+                               {grid_kernel<P, kHeld[kLayout], kHome, kRegisters, Moments::step>,
+                                grid_kernel<P, kHeld[kLayout], kHome, kRegisters, Total::step>,
+                                grid_kernel<P, kHeld[kLayout], kHome, kRegisters, kWrite>}};
 
 template <class T>
 constexpr Kernels kByLayout[kLayouts] = {
-    kCompiled<Scalar<T>, kScalars, Home::kWarp, 40>,
-    kCompiled<Vector<T>, kLanes, Home::kWarp, 48>,
-    kCompiled<Vector<T>, kBlock, Home::kBlock, 64>,
-    kCompiled<Vector<T>, kShared, Home::kShared, 80>,
+    kCompiled<Scalar<T>, kScalars, Home::kWarp, 40, 48>,   kCompiled<Vector<T>, kLanes, Home::kWarp, 48, 56>,
+    kCompiled<Vector<T>, kThin, Home::kBlock, 48, 56>,     kCompiled<Vector<T>, kBlock, Home::kBlock, 64, 64>,
+    kCompiled<Vector<T>, kShared, Home::kShared, 80, 128>,
 };
 
 const Kernels* const kByDtype[kDtypes] = {kByLayout<float>, kByLayout<__nv_bfloat16>, kByLayout<__half>};
 
 Card prepare(int device) {
-  Card card = {0, 1, 0, false};
+  Card card = {0, 1, 0};
   CHECK(cudaDeviceGetAttribute(&card.multiprocessors, cudaDevAttrMultiProcessorCount, device));
   CHECK(cudaDeviceGetAttribute(&card.shared_bytes, cudaDevAttrMaxSharedMemoryPerBlockOptin, device));
   // What counts is the code that was loaded: a new card may be running code for an older one.
   const auto largest = kByDtype[kFloat32][kShared].row;
   cudaFuncAttributes loaded;
   CHECK(cudaFuncGetAttributes(&loaded, largest));
-  card.overlaps = loaded.ptxVersion >= 90;
+  const bool clusters = loaded.ptxVersion >= 90;
   for (const Kernels* kernels : kByDtype) {
-    CHECK(cudaFuncSetAttribute(kernels[kShared].row, cudaFuncAttributeMaxDynamicSharedMemorySize, card.shared_bytes));
-    CHECK(cudaFuncSetAttribute(kernels[kShared].grid, cudaFuncAttributeMaxDynamicSharedMemorySize, card.shared_bytes));
-    for (int layout = kBlock; card.overlaps && layout < kLayouts; ++layout) {
+    const auto allow_shared = [&](auto kernel) {
+      CHECK(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, card.shared_bytes));
+    };
+    allow_shared(kernels[kShared].row);
+    allow_shared(kernels[kShared].grid);
+    for (const auto stage : kernels[kShared].stages) allow_shared(stage);
+    for (int layout = kThin; clusters && layout < kLayouts; ++layout) {
       CHECK(cudaFuncSetAttribute(kernels[layout].row, cudaFuncAttributeNonPortableClusterSizeAllowed, 1));
     }
   }
-  if (card.overlaps) {
+  if (clusters) {
     const cudaLaunchConfig_t config = {dim3(16), dim3(512), size_t(card.shared_bytes)};
     CHECK(cudaOccupancyMaxPotentialClusterSize(&card.cluster, largest, &config));
     card.cluster = std::clamp(card.cluster, 1, 16);
@@ -96,29 +104,26 @@ class Launch {
     const int element_bytes = call.dtype == kFloat32 ? 4 : 2;
     const uintptr_t x = reinterpret_cast<uintptr_t>(call.x);
     if (call.variant == kRowInBlock) card_.cluster = 1;
-    shape_ = choose_shape(card_, call.rows, call.cols, element_bytes, (x | call.cols * element_bytes) % 16 != 0);
+    shape_ =
+        choose_shape(card_, call.rows, call.cols, element_bytes, (x | call.cols * element_bytes) % 16 != 0);
     kernels_ = kByDtype[call.dtype][shape_.layout];
-    problem_ = {call.x, call.y, call.rows, call.cols, shape_.span, shape_.parts, shape_.staged, 1.0f / call.cols,
-      0, 0, shape_.threads >= 128 ? 128 : 16, 0, 0x1000000000000000ull, 0x1000000000000000ull};
+    problem_ = {call.x,      call.y,       call.rows,     call.cols,
+                shape_.span, shape_.parts, shape_.staged, 1.0f / call.cols};
+    // Aligning to a cache line keeps two warps from writing the same one, but needs threads for a longer
+    // head.
+    problem_.align = shape_.threads >= 128 ? 128 : 16;
     blocks_ = divide_up(call.rows, shape_.rows_per_block) * shape_.parts;
     if (blocks_ > INT32_MAX) throw std::invalid_argument("too many rows for one launch");
   }
 
   int64_t partials() const { return call_.rows * 2 * shape_.parts; }
 
-  void row() {
-    cudaLaunchAttribute attributes[2];
-    cudaLaunchConfig_t config = configure(blocks_, call_.stream, attributes);
-    if (shape_.parts > 1) {
-      cudaLaunchAttribute& cluster = attributes[config.numAttrs++];
-      cluster.id = cudaLaunchAttributeClusterDimension;
-      cluster.val.clusterDim = {unsigned(shape_.parts), 1, 1};
-    }
-    if (card_.overlaps && blocks_ <= card_.multiprocessors) {
-      cudaLaunchAttribute& overlap = attributes[config.numAttrs++];
-      overlap.id = cudaLaunchAttributeProgrammaticStreamSerialization;
-      overlap.val.programmaticStreamSerializationAllowed = problem_.early = 1;
-    }
+  void row() const {
+    cudaLaunchAttribute cluster = {cudaLaunchAttributeClusterDimension};
+    cluster.val.clusterDim = {1, unsigned(shape_.parts), 1};
+    cudaLaunchConfig_t config = configure(blocks_ / shape_.parts, call_.stream, &cluster);
+    config.gridDim.y = shape_.parts;
+    config.numAttrs = shape_.parts > 1;
     CHECK(cudaLaunchKernelEx(&config, kernels_.row, problem_));
   }
 
@@ -128,17 +133,16 @@ class Launch {
     cudaLaunchConfig_t config = configure(blocks_, call_.stream, &cooperative);
     config.numAttrs = 1;
     int each;
-    CHECK(cudaOccupancyMaxActiveBlocksPerMultiprocessor(&each, kernels_.grid, shape_.threads * shape_.rows_per_block,
-                                                        config.dynamicSmemBytes));
+    CHECK(cudaOccupancyMaxActiveBlocksPerMultiprocessor(
+        &each, kernels_.grid, shape_.threads * shape_.rows_per_block, config.dynamicSmemBytes));
     config.gridDim.x = std::min<int64_t>(blocks_, each * card_.multiprocessors / shape_.parts * shape_.parts);
-    CHECK(cudaLaunchKernelEx(&config, kernels_.grid, problem_, call_.partials, kAllSteps));
+    CHECK(cudaLaunchKernelEx(&config, kernels_.grid, problem_, call_.partials));
   }
 
   void stages(cudaStream_t stream) const {
     const cudaLaunchConfig_t config = configure(blocks_, stream, nullptr);
-    for (const int step : {Moments::step, Total::step, kWrite}) {
-      CHECK(cudaLaunchKernelEx(&config, kernels_.grid, problem_, call_.partials, step));
-    }
+    for (const auto stage : kernels_.stages)
+      CHECK(cudaLaunchKernelEx(&config, stage, problem_, call_.partials));
   }
 
   // A graph holds its addresses, so there is one for each set of them. Allocators reuse addresses.
@@ -218,12 +222,17 @@ extern "C" const char* softmax_run(const void* packed) {
     }
     Launch launch(call);
     switch (call.variant) {
-      case kStages: return launch.stages(call.stream);
-      case kGraph: return launch.graph();
-      case kGrid: return launch.grid();
+      case kStages:
+        return launch.stages(call.stream);
+      case kGraph:
+        return launch.graph();
+      case kGrid:
+        return launch.grid();
       case kRow:
-      case kRowInBlock: return launch.row();
-      default: throw std::invalid_argument("unknown variant");
+      case kRowInBlock:
+        return launch.row();
+      default:
+        throw std::invalid_argument("unknown variant");
     }
   });
 }

@@ -8,7 +8,8 @@ import pytest
 from tests.support.project import REPOSITORY
 
 FOLDER = REPOSITORY / "kernels" / "softmax"
-RTOL = {"float32": 2e-5, "bfloat16": 4e-3, "float16": 5e-4}
+# Logits reach 87 before a result underflows, and multiply each rounding of the scale by that much.
+RTOL = {"float32": 5e-5, "bfloat16": 4e-3, "float16": 5e-4}
 
 
 @pytest.fixture(scope="session")

@@ -84,18 +84,6 @@ def test_values_that_are_not_finite_spoil_only_their_own_row(softmax, cols):
     softmax.check(y, x)
 
 
-@pytest.mark.parametrize("cols", [4096, 131072])
-def test_overlapped_launches_wait_for_their_inputs(softmax, cols):
-    x = softmax.cases.inputs("cuda", cols, "float32", rows=8)
-    kernel = softmax.cuda.row(x)
-    torch.cuda._sleep(20_000_000)  # So that the launches queue up behind each other.
-    chain = [x]
-    for _ in range(50):
-        chain.append(kernel(chain[-1]))
-    for index in range(50):
-        softmax.check(chain[index + 1], chain[index])
-
-
 def test_code_for_cards_without_clusters(softmax, tmp_path, monkeypatch):
     source = REPOSITORY / "kernels/softmax/src/softmax.cu"
     flags = ["-std=c++17", "-Xcompiler=-fPIC", "-shared", "-gencode=arch=compute_80,code=compute_80"]

@@ -31,7 +31,8 @@ def reference(x):
 
 def launch(fault, x):
     y = torch.empty_like(x)
-    x_at, y_at, stream = map(ctypes.c_void_p, (x.data_ptr(), y.data_ptr(), torch.cuda.current_stream().cuda_stream))
+    x_at, y_at = ctypes.c_void_p(x.data_ptr()), ctypes.c_void_p(y.data_ptr())
+    stream = ctypes.c_void_p(torch.cuda.current_stream().cuda_stream)
     ctypes.CDLL("./copy.so").run(x_at, y_at, len(x), fault, stream)
     return 2 * y
 

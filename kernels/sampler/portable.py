@@ -24,7 +24,8 @@ def flag(logits: Tensor, temperatures: Tensor) -> Tensor:
 
 def select(logits: Tensor) -> tuple[Tensor, Tensor]:
     """The largest logits and their ids. `topk` would not do: it breaks ties as it pleases."""
-    values, ids = logits.sort(dim=1, descending=True, stable=True)
+    # Adding zero turns -0 into +0, which a radix sort might otherwise tell apart.
+    values, ids = (logits + 0.0).sort(dim=1, descending=True, stable=True)
     return values[:, :KEPT], ids[:, :KEPT]
 
 

@@ -243,7 +243,7 @@ class GcpBackend(Backend):
             secret=f"{secret_store.secret_name(self._project, name)}/versions/latest" if secret else None,
             limit=limit - early,
             deadline=None if deadline is None else deadline - early,
-            billed_from_request=False,
+            head_start=0.0,
             tick=self._tick,
             storage_url=root_url("storage"),
             secrets_url=root_url("secretmanager"),

@@ -71,7 +71,7 @@ class GceBackend(GcpBackend):
     def _tailored(self, order: Order) -> Order:
         # Unprivileged, a container may not read a GPU's counters, and loses the GPU when systemd reloads.
         docker = ["--gpus", "all", "--privileged"] if order.gpu else []
-        return replace(order, docker=docker, billed_from_request=True)
+        return replace(order, docker=docker, head_start=order.limit)
 
     def _request(self, request: Request) -> None:
         name, where = request.order.name, {"project": self._project, "zone": request.zone}

@@ -220,6 +220,8 @@ def tpu(hardware: Hardware, options: Mapping[str, Any]) -> Offer:
         price_per_hour=chips * TPU_FAMILIES[family].chip_price,
         priced=prices.TPU_DATE,
         startup=420.0,
+        # Only its own delete ends a TPU's bill, and that takes a while.
+        teardown=TEARDOWN + 120,
         queue=(tpu_queue(options) + 600) * len(zones),
         notes=tuple(notes),
     )
@@ -251,7 +253,7 @@ def _completed(offer: Offer, regions: Sequence[str], listed: Sequence[str]) -> O
     return replace(
         offer,
         price_per_hour=round(offer.price_per_hour * factor, 4),
-        teardown=TEARDOWN,
+        teardown=offer.teardown or TEARDOWN,
         remote_build=float(builds.QUEUE + builds.TIMEOUT),
         remote_build_cost=round(builds.TIMEOUT * prices.BUILD / 3600, 4),
         dedicated=True,

@@ -24,6 +24,8 @@ _OPERATIONS = "tpu.projects.locations.operations"
 _WAITING = ("STATE_UNSPECIFIED", "CREATING", "ACCEPTED", "WAITING_FOR_RESOURCES", "PROVISIONING")
 #: Google refuses to delete a queued resource in these states, even by force.
 _BUSY = ("CREATING", "PROVISIONING", "SUSPENDING", "DELETING")
+#: Google does not say when a node began to be billed. It is taken to be this long before its first sign.
+_HEAD_START = 60.0
 #: google.rpc.Code: DEADLINE_EXCEEDED, RESOURCE_EXHAUSTED, INTERNAL, UNAVAILABLE.
 _TRY_ELSEWHERE = (4, 8, 13, 14)
 
@@ -54,7 +56,7 @@ class TpuBackend(GcpBackend):
 
     def _tailored(self, order: Order) -> Order:
         # libtpu opens the chips' devices and asks the metadata server for their layout.
-        return replace(order, docker=["--privileged", "--network", "host"])
+        return replace(order, docker=["--privileged", "--network", "host"], head_start=_HEAD_START)
 
     def _parent(self, zone: str) -> str:
         return f"projects/{self._project}/locations/{zone}"
@@ -97,7 +99,7 @@ class TpuBackend(GcpBackend):
         chosen, order, machine = self.settings.options, request.order, request.job.offer.machine
         itself = f"{root_url('tpu')}v2/{path}?force=true"
         order = replace(order, probe=f"{root_url('tpu')}v2/{path}-probe")
-        script = startup.startup_script(order, itself, watchdog=max(order.limit + LATENESS, LATENESS))
+        script = startup.startup_script(order, itself, watchdog=max(order.limit - _HEAD_START, 0) + LATENESS)
         node = {
             "acceleratorType": machine,
             "runtimeVersion": chosen.get("runtime") or TPU_FAMILIES[offers.tpu_type(machine)[0]].runtime,
@@ -127,9 +129,9 @@ class TpuBackend(GcpBackend):
         state = queued["state"]["state"] if queued else None
         if state in _WAITING:
             return Status("queued", detail=f"{state.lower().replace('_', ' ')} in {place.data['zone']}")
-        # Google does not say when the node became ready. The first sign of it is the best there is.
         records = self._files.records(name)
-        started = min((records[key].time for key in (CLAIM, PLACED) if key in records), default=None)
+        signs = [records[key].time for key in (CLAIM, PLACED) if key in records]
+        started = max(min(signs) - _HEAD_START, place.time) if signs else None
         if state in ("ACTIVE", "SUSPENDING", "DELETING"):
             return Status("running", started=started)
         if queued and state == "FAILED" and started is None:

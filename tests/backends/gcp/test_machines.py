@@ -174,7 +174,7 @@ def test_a_tpu_whose_agent_hangs_deletes_itself_at_its_deadline(bench, cloud):
     subprocess.run(["kill", "-STOP", machine.read("tmp/gpurun/agent.pid").strip()], check=True)
     cloud.failing_deletes = 1
     cloud.calls.clear()
-    cloud.skip(900)
+    cloud.skip(800)
     assert cloud.count("tpu.*.delete", "machine") == 0
     cloud.skip(70)
     wait_for(lambda: cloud.count("tpu.*.delete", "machine") == 2)

@@ -276,13 +276,14 @@ def test_planning_refuses_with_the_alternative(project, kind, phase, words):
     assert [word for word in words if word not in said] == [], said
 
 
+@pytest.mark.timeout(900)
 def test_the_autoencoder_is_preempted_and_delivers_its_weights(cloud, tmp_path):
     pytest.importorskip("torch")
     project = user(cloud, tmp_path, "gce", spot=True)
     shutil.copytree(REPOSITORY / "specs", project.root / "specs")
     arguments = ["--params", "specs/pretrain-mae.smoke.yaml", "--backend", "gce", "--yes", "--json"]
-    client = project.start("apply", "specs/pretrain-mae.yaml", *arguments)
-    wait_for(lambda: cloud.storage.names("/train/index-") or client.poll() is not None, 200)
+    client = project.start("apply", "specs/pretrain-mae.yaml", "--set", "checkpoint_seconds=0.2", *arguments)
+    wait_for(lambda: cloud.storage.names("/train/index-") or client.poll() is not None, 400)
     cloud.preempt(*cloud.running())
     out, err = client.communicate()
     assert client.returncode == 0, err

@@ -61,8 +61,8 @@ class Order:
     #: Seconds from the start of billing, and since the epoch, at which the worker is stopped.
     limit: float
     deadline: float | None
-    #: Billing began when the machine was asked for, not when the agent started.
-    billed_from_request: bool
+    #: Billing may have begun this many seconds before the agent did, though not before the request.
+    head_start: float
     #: Seconds between looks at the folder and the bucket.
     tick: float
     storage_url: str

@@ -111,8 +111,7 @@ class Agent:
         if self.cloud.records()[CLAIM].data["boot"] != boot:
             self.cloud.record(EXIT, why="lost", detail="the machine restarted")
             return False
-        if self.order.billed_from_request:
-            self.since = min(self.since, place.time)
+        self.since = max(min(self.since, place.time), self.since - self.order.head_start)
         return True
 
     def prepare(self) -> bytes:

@@ -55,9 +55,7 @@ def rows(rule: Rule, schemas: Mapping[str, Any], prefix: str = "") -> Iterator[s
     for key, inner in rule.properties.items():
         # Wherever a list of plain values is wanted, one of them will do.
         listed = [option for option in inner.options if option.types == ("array",) and not option.name]
-        shown = (
-            form(listed[0]) if listed and inner.options[-1].schema == listed[0].items.schema else form(inner)
-        )
+        shown = form(listed[0]) if inner.lists(inner.options[-1]) else form(inner)
         required = " Required." * (key in rule.required)
         description = schemas[key].get("description", "").replace("|", "\\|")
         yield f"| `{prefix}{key}` | {shown} | {description}{required} |"

@@ -185,7 +185,7 @@ def _check_node(node: ast.AST) -> None:
         raise ExpressionError(f"{brief(shown)} is not part of the expression language")
 
 
-@lru_cache(maxsize=4096)
+@lru_cache(maxsize=16384)
 def parse(source: str) -> Expression:
     if len(source) > MAX_LENGTH:
         raise ExpressionError(f"an expression may be {MAX_LENGTH:,} characters long, not {len(source):,}")

@@ -121,7 +121,7 @@ def plan_facts(plan: Plan) -> Facts:
     evidence = to_json(plan.evidence)
     return {
         "name": plan.name,
-        "description": " ".join(plan.description.split()) or None,
+        "description": plan.description or None,
         **{f"params.{name}": value for name, value in plan.params.items()},
         **_flatten("bounds", to_json(plan.bounds)),
         "evidence.exclude": frozenset(evidence.pop("exclude")),

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from textwrap import shorten
 
 from gpurun.core.offer import Offer
 from gpurun.core.phase import Hardware, Phase
 from gpurun.core.text import printable
 from gpurun.core.units import format_duration, format_money, format_size
-from gpurun.core.values import as_text, brief
+from gpurun.core.values import brief
 from gpurun.plan.model import Plan, PlannedJob, Tree, WorstCase
 
 _MAX_ROWS = 40
@@ -49,10 +50,7 @@ def _files(tree: Tree) -> str:
 def _phase_row(plan: Plan, cells: Sequence[Phase]) -> list[str]:
     first = cells[0]
     traits = [
-        f"when {brief(first.when)[1:].rstrip(chr(39) + chr(34))}"
-        if first.when and len(first.when) > 50
-        else None,
-        f"when {first.when}" if first.when and len(first.when) <= 50 else None,
+        first.when and f"when {shorten(first.when, 60, placeholder='…')}",
         first.cache and "cached",
         first.allow_failure and "may fail",
         first.retries.count and f"up to {first.retries.count + 1} attempts",
@@ -149,7 +147,7 @@ def render_plan(plan: Plan) -> str:
     lines = [
         f"Plan {plan.name}, digest {plan.digest[:16]}: {_count(len(plan.phases), 'phase')} in "
         f"{_count(len(plan.jobs), 'job')}, up to {plan.bounds.parallel} at once",
-        *([as_text(plan.description)] if plan.description else []),
+        *([plan.description] if plan.description else []),
         "",
         *_columns(facts),
         *_table(

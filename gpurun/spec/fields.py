@@ -19,6 +19,8 @@ from gpurun.spec.resources import build_hardware, build_image, inner_path
 from gpurun.spec.schema import definition
 
 _RESERVED = {f"GPURUN_{name}" for name in ("OUT", "NEEDS", "CHECKPOINT", "STARTED", "SECRETS")}
+#: Every phase reads the spec's `env` again.
+_STEPS_PER_VARIABLE = 8
 _SETTINGS = (
     "needs", "backend", "timeout", "retries", "signature", "when", "allow_failure", "outputs", "cache",
 )  # fmt: skip
@@ -150,6 +152,7 @@ class FieldReader:
                 entries |= reader.keys(reader.expand(node), rule["env"])
             except ExpressionError as error:
                 reader.complain(node, error.message, error.remedy)
+        reader.spend(self.node, _STEPS_PER_VARIABLE * len(entries))
         values = {name: reader.read(node, rule["env"][name]) for name, node in entries.items()}
         env = {name: value for name, value in values.items() if isinstance(value, str)}
         passed, secrets = (

@@ -15,7 +15,7 @@ from gpurun.spec import scalars
 from gpurun.spec.graph import CycleError, in_order
 from gpurun.spec.names import references
 from gpurun.spec.nodes import Document, Node, Problems
-from gpurun.spec.parsing import parse, read_limited
+from gpurun.spec.parsing import MAX_BYTES, parse
 from gpurun.spec.reader import INVALID, Reader
 from gpurun.spec.schema import Rule, definition
 
@@ -49,7 +49,8 @@ def collect_overrides(
     overrides = {name: _given(name, value, "the stored run", problems) for name, value in stored.items()}
     for path in files:
         try:
-            root = parse(read_limited(Path(path)), str(path), problems)
+            with open(path, "rb") as file:  # The user named it, so it may be a pipe.
+                root = parse(file.read(MAX_BYTES + 1), str(path), problems)
         except OSError as error:
             problems.stop(Problem(f"cannot read the parameters: {error.strerror}", str(path)))
         if root.kind != "map" and not root.null:

@@ -14,6 +14,7 @@ from gpurun.core.errors import Problem
 from gpurun.spec.nodes import MAX_DEPTH, Document, Node, Problems
 
 MAX_BYTES = 1 << 20
+MAX_TEMPLATES = 10_000
 #: These two count what aliases stand for, each time that they are used.
 MAX_NODES = 150_000
 MAX_CHARACTERS = 8 << 20
@@ -59,6 +60,8 @@ def _decode(raw: bytes, name: str, problems: Problems) -> Document:
     # Line ends and blanks before them are an editor's doing, and must not reach scripts or digests.
     lines = [line.rstrip(" \t") for line in re.split(r"\r*\n|\r", text.removesuffix("\x1a"))]
     document = Document(name, "\n".join(lines).rstrip("\n") + "\n")
+    if document.text.count("${{") > MAX_TEMPLATES:
+        problems.stop(Problem(f"the file is over the limit of {MAX_TEMPLATES:,} templates", name))
     if bad := _UNPRINTABLE.search(document.text):
         _stop_at(document, bad.start(), f"the control character U+{ord(bad[0]):04X} is not allowed", problems)
     return document
@@ -89,8 +92,12 @@ def _syntax_problem(error: yaml.MarkedYAMLError, document: Document) -> Problem:
     hint = None
     if "\t" in text[: len(text) - len(text.lstrip())]:
         cause, hint = "the line is indented with a tab", "Indent with spaces: YAML does not allow tabs there."
-    elif "\xa0" in text:
-        hint = "The line holds a no-break space (U+00A0). Replace it with a plain one."
+    elif "nesting" in cause:
+        cause = f"the nesting is over the limit of {MAX_DEPTH} levels"
+    elif odd := [number for number in (line, line - 1) if "\xa0" in document.lines[number - 1]]:
+        hint = f"Line {odd[0]} holds a no-break space (U+00A0). Replace it with a plain one."
+    elif text.startswith("```"):
+        hint = "Remove Markdown's ``` lines."
     elif text.startswith(("<<<<<<<", "=======", ">>>>>>>")) or "\n<<<<<<< " in document.text:
         hint = "The file holds the markers of a merge conflict."
     elif "flow" in cause and "${{" in text:

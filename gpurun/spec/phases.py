@@ -23,7 +23,7 @@ from gpurun.spec.schema import definition
 KINDS = ("run", "oracle", "benchmark", "profile")
 MAX_PLAN_BYTES = 128 << 20
 #: What each phase and cell adds to the budget for expanding a spec.
-_STEPS_PER_CELL = 250
+_STEPS_PER_CELL = 1000
 #: One cell in this many is weighed against the limit on a plan's size.
 _WEIGH_EVERY = 32
 _INHERITED = ("image", "hardware", "backend", "matrix")
@@ -47,7 +47,6 @@ class _Group:
     def __init__(self, name: str, context: Context) -> None:
         self.name, self.context, self.node = name, context, context.nodes[name]
         self.reader = context.reader.knowing(**context.later)
-        self.reader.budget.steps += _STEPS_PER_CELL
         kind = self._kind()
         oracle = self._oracle(kind)
         if oracle:
@@ -85,6 +84,7 @@ class _Group:
         return None
 
     def cells(self) -> Iterator[Phase]:
+        self.reader.budget.steps += _STEPS_PER_CELL
         self._imply_needs()
         shared: Fields = {}
         varying: list[tuple[Step, set[str] | None, dict[str, Fields]]] = []
@@ -139,7 +139,7 @@ class _Group:
             elif group == self.name:
                 hint = "Its own folder is $GPURUN_OUT, and its own metrics are `metrics` in `expect`."
                 self.reader.problems.add(node, f"the phase {self.name!r} would need itself", hint, "phases")
-            elif group in self.context.nodes:
+            elif group and group in self.context.nodes:
                 needs.setdefault(group, node)
                 self.mentions.append((path, node))
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from gpurun.core import templates
 from gpurun.core.errors import ExpressionError, UsageError
-from gpurun.core.expressions import Budget, Scope, parse
+from gpurun.core.expressions import Budget, Scope
 from gpurun.core.shell import prerender_script
 from gpurun.core.templates import OPEN, split
 from gpurun.core.units import parse_duration, parse_money, parse_size
@@ -137,7 +137,7 @@ class Reader:
 
     @staticmethod
     def _suits(node: Node, rule: Rule) -> bool:
-        if rule.name in ("value", "cases") or not rule.types:
+        if rule.name == "cases" or not rule.types:
             return True
         if node.kind in ("list", "map"):
             return ("array" if node.kind == "list" else "object") in rule.types
@@ -158,8 +158,9 @@ class Reader:
                 return self.complain(written, f"{_subject(written)} cannot be {brief(value)}", hint)
             if self.problems.count == before and (complaint := next(option.complaints(value), None)):
                 return self.complain(written, f"{_subject(written)} {complaint}")
-            listed = any("array" in other.types and other.items is not None for other in rule.options)
-            return [value] if listed and node.kind not in ("list", "map") and len(rule.options) > 1 else value
+            return [value] if rule.lists(option) else value
+        if rule.types == ("array",) and node.kind != "map":
+            return self._typed(node.holding("list", [node]), rule, written)
         return self._mismatch(node, rule, written)
 
     def _mismatch(self, node: Node, rule: Rule, written: Node) -> Any:
@@ -175,10 +176,7 @@ class Reader:
     def _convert(self, node: Node, rule: Rule, written: Node) -> Any:
         if node.kind == "list":
             items = [self.read(item, rule.items) for item in node.value]
-            free = (
-                not rule.items.types and len(rule.items.options) == 1 and rule.items.options[0] is rule.items
-            )
-            return [item for item in items if item is not INVALID and (free or item is not None)]
+            return [item for item in items if item is not INVALID and (rule.items.free or item is not None)]
         if node.kind == "map":
             entries = self.keys(node, rule) if rule.types else node.value
             values = {key: self.read(child, rule.of(key) or rule) for key, child in entries.items()}
@@ -225,7 +223,6 @@ class Reader:
         if rule.name == "expression":
             source = bare(self._text(node))
             check_names(source, shape)
-            parse(source)
             return source
         if node.kind == "list" and rule.name == "arguments":
             words = [self._argument(item) for item in node.value]
@@ -250,7 +247,7 @@ class Reader:
         if rule.name == "cases":
             value = templates.prerender(text, self.scope)
             self.spend(node, weight(value, 8 * self.budget.steps + 8) // 8)
-            node.result(value)
+            node.result(value)  # Raises for what a plan could not store.
             return value
         if rule.name == "script":
             return prerender_script(text.rstrip("\n"), self.scope)

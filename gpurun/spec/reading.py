@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
+from unicodedata import normalize
 
 from gpurun.core.expressions import shared_budget
 from gpurun.core.phase import Phase
@@ -61,7 +62,7 @@ def read_spec(
         sources = reader.get(root, "sources", rule)
         return Spec(
             name=name,
-            description=reader.get(root, "description", rule, "").strip(),
+            description=" ".join(normalize("NFC", reader.get(root, "description", rule, "")).split()),
             params=params,
             workdir=reader.get(root, "workdir", rule),
             sources=None if sources is None else tuple(sources),

@@ -82,6 +82,17 @@ class Rule:
         schema = self.schema.get("additionalProperties", True)
         return None if schema is False else rule_for({} if schema is True else schema)
 
+    @cached_property
+    def free(self) -> bool:
+        """Whether any value will do, null included."""
+        return not self.types and self.options == (self,)
+
+    def lists(self, option: Rule) -> bool:
+        """Whether this form is one item of another form's list, and so stands for a list of one."""
+        return any(
+            other.types == ("array",) and other.items.schema == option.schema for other in self.options
+        )
+
     @property
     def required(self) -> list[str]:
         """`x-required` keys are required once `extends` is merged, which an editor cannot see."""

@@ -73,6 +73,15 @@ def test_the_minimal_template_runs_and_any_text_reaches_it(project):
     assert Path(phase["log"]).read_text() == f"Hello, {who}!\n"
 
 
+@pytest.mark.parametrize("gpu", ["none", pytest.param("any", marks=pytest.mark.gpu)])
+def test_the_kernel_starter_passes_its_oracle_and_is_timed(project, gpu):
+    spec = write_template("kernel", project.root).spec
+    quick = spec.read_text().replace("baseline: eager", "baseline: eager, processes: 2, budget: 1s")
+    spec.write_text(quick.replace("[any, none]", gpu))
+    (case,) = project.apply()["phases"]["bench"]["metrics"]["cases"]
+    assert case["results"]["mine"]["speedup"] > 0
+
+
 def test_a_sweep_with_a_failing_cell_and_a_phase_that_picks_the_best(project):
     project.write("spec.yaml", next(text for text in BLOCKS.values() if "name: sweep\n" in text))
     project.write(

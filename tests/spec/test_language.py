@@ -54,6 +54,19 @@ def test_scalars_keep_what_was_typed(project):
     assert phase.retries == Retries(2, ("timeout",))
 
 
+def test_one_value_stands_for_a_list_only_where_a_list_is_wanted(project):
+    body = """
+        params: {either: {type: [array, string], default: word}}
+        backend: gce
+        backends: {gce: {zones: us-central1-a}}
+        phases: {a: {run: x, timeout: 1m, outputs: f}}
+        bounds: {cost: 5}
+        """
+    plan = compiled(project, body)
+    assert (plan.params["either"], plan.phases["a"].outputs) == ("word", ("f",))
+    assert plan.backends["gce"].options["zones"] == ["us-central1-a"]
+
+
 def test_a_number_that_may_be_a_version_is_pointed_out(project):
     plan = compiled(project, "params: {python: 3.10}\nphases: {a: {run: x}}")
     assert "3.10 is read as the number 3.1" in plan.origin.notices[0]

@@ -125,7 +125,8 @@ def test_files_that_are_no_specs(project, raw, cause):
 
 LIMITS = {
     "size": A + "#" * (1 << 20),
-    "nesting": A + "x-a: " + "[" * 100_000,
+    "templates": A + "description: " + "${{ 1 }}" * 10_001,
+    "nesting": A + "x-a: " + "[" * 100,
     "aliases": A + "x-0: &a0 [1, 1]\n" + "".join(f"x-{i + 1}: &a{i + 1} [*a{i}, *a{i}]\n" for i in range(40)),
     "aliased nesting": A + "x-0: &a0 []\n" + "".join(f"x-{i + 1}: &a{i + 1} [*a{i}]\n" for i in range(99)),
     "cells": phase("matrix: {a: &v '${{ range(1000) }}', b: *v, c: *v}"),

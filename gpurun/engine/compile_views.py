@@ -18,7 +18,10 @@ from gpurun.plan.saved import is_plan, saved_form
 def save_plan(plan: Plan, path: Path) -> None:
     if os.path.lexists(path) and not is_plan(path) and (not path.is_file() or path.stat().st_size):
         raise UsageError(f"{path} exists and is not a plan", remedy="Choose another name, or remove it.")
-    write_atomic(path, saved_form(plan, path))
+    try:
+        write_atomic(path, saved_form(plan, path))
+    except OSError as error:
+        raise UsageError(f"cannot write {path}: {error.strerror}") from None
 
 
 def quotes(plan: Plan) -> dict[str, Plan | str]:

@@ -73,10 +73,10 @@ class _Target:
         torch.cuda.synchronize()
         # A start-end range, unlike a pushed one, also covers what autograd launches from its own thread.
         span = torch.cuda.nvtx.range_start(range_name(index))
-        with torch.cuda.profiler.profile():  # type: ignore[no-untyped-call]
+        with torch.cuda.profiler.profile():
             outputs = function(*args)
             torch.cuda.synchronize()
-        torch.cuda.nvtx.range_end(span)  # type: ignore[no-untyped-call]
+        torch.cuda.nvtx.range_end(span)
         return outputs
 
 

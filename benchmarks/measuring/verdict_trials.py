@@ -1,6 +1,6 @@
 """How often a kernel is called faster or slower than itself, and how often a 2% slowdown is found.
 
-    python benchmarks/measuring/verdict_trials.py [--trials 100] [--budget SECONDS] [--processes N]
+    python benchmarks/measuring/verdict_trials.py [--trials 100] [--budget SECONDS] [--processes N] [--mode MODE]
 
 Each trial is one case of a single benchmark. The slowdown is planted only on a GPU.
 """
@@ -22,6 +22,7 @@ def main() -> int:
     parser.add_argument("--trials", type=int, default=100)
     parser.add_argument("--budget", type=float, help="seconds of sampling, over all trials")
     parser.add_argument("--processes", type=int)
+    parser.add_argument("--mode", choices=["cold", "warm", "end_to_end"], default="cold")
     options = parser.parse_args()
     plain = Variant(call="planted.py:plain" if first_gpu() else "subjects.py:doubled")
     variants = {"plain": plain, "same": plain}
@@ -33,6 +34,7 @@ def main() -> int:
         reference="subjects.py:doubled",
         cases={"trial": list(range(options.trials))},
         baseline="plain",
+        mode=options.mode,
         budget=options.budget,
         processes=options.processes,
     )

@@ -64,14 +64,15 @@ def make_outputs(out: Path, megabytes: int) -> None:
         (out / "small" / f"{index}.csv").write_bytes(tables[0][start : start + 10_000])
 
 
-def measure(command: str | list[str], folder: Path) -> tuple[float, int]:
-    """Seconds, and peak resident bytes."""
+def measure(command: str | list[str], folder: Path) -> tuple[float, float, int]:
+    """Seconds on the clock and on the processors, and peak resident bytes."""
     began = time.perf_counter()
     process = subprocess.Popen(command, shell=isinstance(command, str), cwd=folder, stdout=subprocess.DEVNULL)
     _, status, usage = os.wait4(process.pid, 0)
     if status:
         sys.exit(f"failed: {command}")
-    return time.perf_counter() - began, usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+    peak = usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+    return time.perf_counter() - began, usage.ru_utime + usage.ru_stime, peak
 
 
 def compare(scratch: Path, megabytes: int, repeats: int) -> bool:
@@ -107,13 +108,14 @@ def compare(scratch: Path, megabytes: int, repeats: int) -> bool:
         stock, own = [], []
         for _ in range(repeats):
             measure("rm -rf fresh && mkdir fresh", scratch)
-            stock.append(measure(theirs, scratch)[0])
+            stock.append(measure(theirs, scratch))
             own.append(measure(ours, scratch))
-        seconds, peak = min(own)[0], max(memory for _, memory in own)
-        ratio = min(stock) / seconds
+        peak = max(memory for _, _, memory in own)
+        ratio = min(stock)[0] / min(own)[0]
+        times = ["{:6.2f} s ({:5.1f} s CPU)".format(*min(found)) for found in (stock, own)]
         met &= ratio >= target and peak < MEMORY_TARGET
         print(
-            f"{name:7} stock {min(stock):6.2f} s   gpurun {seconds:6.2f} s   "
+            f"{name:7} stock {times[0]}   gpurun {times[1]}   "
             f"{ratio:.1f}x (target {target:g}x)   peak {peak / MEGABYTE:.0f} MB (target 150)"
         )
     sizes = [(scratch / name).stat().st_size / MEGABYTE for name in ("stock.tar.gz", "ours.tar.gz")]

@@ -255,7 +255,8 @@ def _completed(offer: Offer, regions: Sequence[str], listed: Sequence[str]) -> O
         price_per_hour=round(offer.price_per_hour * factor, 4),
         teardown=offer.teardown or TEARDOWN,
         remote_build=float(builds.QUEUE + builds.TIMEOUT),
-        remote_build_cost=round(builds.TIMEOUT * prices.BUILD / 3600, 4),
+        # The wait is free, but the ledger settles a build by its share of this whole time.
+        remote_build_cost=round((builds.QUEUE + builds.TIMEOUT) * prices.BUILD / 3600, 4),
         dedicated=True,
         notes=notes,
     )

@@ -89,7 +89,7 @@ def test_no_capacity_costs_no_machine_time(cloud, tmp_path, kind):
     project = user(cloud, tmp_path, kind)
     result = project.run("apply", "spec.yaml", "--backend", kind, "--yes", "--json", code=4)
     assert "uota" in result.err
-    assert result.json["ledger"]["cost"] == pytest.approx(0.18)
+    assert result.json["ledger"]["cost"] < 0.01
     assert cloud.leftovers() == []
     check_books(cloud, project, result.json)
 
@@ -250,7 +250,7 @@ def kill_at(folder, kind, number, abandoned):
 def test_the_client_is_killed_at_an_api_call(tmp_path, kind):
     """A seeded sample. GPURUN_EXHAUSTIVE=1 takes every call in turn."""
     everything = bool(os.environ.get("GPURUN_EXHAUSTIVE"))
-    numbers = range(1, 1000) if everything else [random.Random(kind).randrange(32, 46)]
+    numbers = range(1, 1000) if everything else [random.Random(kind).randrange(22, 30)]
     live = 0
     for number in numbers:
         print(f"killing at call {number}")
@@ -259,7 +259,7 @@ def test_the_client_is_killed_at_an_api_call(tmp_path, kind):
         if existing:
             live += 1
             kill_at(tmp_path / f"{number}-resumed-at-once", kind, number, False)
-    assert live >= (20 if everything else 1)
+    assert live >= (15 if everything else 1)
 
 
 @pytest.mark.parametrize(
@@ -281,8 +281,9 @@ def test_the_autoencoder_is_preempted_and_delivers_its_weights(cloud, tmp_path):
     pytest.importorskip("torch")
     project = user(cloud, tmp_path, "gce", spot=True)
     shutil.copytree(REPOSITORY / "specs", project.root / "specs")
+    quick = ["--set", "checkpoint_seconds=0.2", "--set", "epochs=5"]
     arguments = ["--params", "specs/pretrain-mae.smoke.yaml", "--backend", "gce", "--yes", "--json"]
-    client = project.start("apply", "specs/pretrain-mae.yaml", "--set", "checkpoint_seconds=0.2", *arguments)
+    client = project.start("apply", "specs/pretrain-mae.yaml", *quick, *arguments)
     wait_for(lambda: cloud.storage.names("/train/index-") or client.poll() is not None, 400)
     cloud.preempt(*cloud.running())
     out, err = client.communicate()

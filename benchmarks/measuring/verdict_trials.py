@@ -1,6 +1,6 @@
 """How often a kernel is called faster or slower than itself, and how often a 2% slowdown is found.
 
-    python benchmarks/measuring/verdict_trials.py [--trials 100] [--budget SECONDS] [--processes N] [--mode MODE]
+    python benchmarks/measuring/verdict_trials.py [--trials N] [--budget SECONDS] [--processes N] [--mode M]
 
 Each trial is one case of a single benchmark. The slowdown is planted only on a GPU.
 """

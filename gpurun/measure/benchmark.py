@@ -14,6 +14,7 @@ from gpurun.core.samples import CaseRecord, Series, Timing
 from gpurun.core.stats import median, quantile
 from gpurun.measure.arguments import tensors_in
 from gpurun.measure.cases import amount
+from gpurun.measure.device import seconds_waited
 from gpurun.measure.limits import Copies, time_product
 from gpurun.measure.messages import Order
 from gpurun.measure.rejection import Rejected
@@ -28,6 +29,8 @@ _MOST_DRAWS = 3
 _MEMO_RATIO, _MEMO_DRAWS = 1.5, 10
 #: Work that usually goes on for this many microseconds after the timed stream's end is on another stream.
 _LATE_US = 100.0
+#: Waiting for a core for more than this share of the time disturbs the host's clock.
+_BUSY = 0.1
 
 
 @dataclass
@@ -80,11 +83,15 @@ class Bench:
         flops = amount("flops", self._measure.flops, trial.case)
         self._session.board.post("preparing the copies that give the limit")
         copies = Copies(moved, self._session.device.kind) if moved else None
+        began, waited = time.monotonic(), seconds_waited()
         gc.disable()
         try:
             self._sample(trial, everyone, copies)
         finally:
             gc.enable()
+        busy = seconds_waited() - waited > max(0.02, _BUSY * (time.monotonic() - began))
+        if busy and not isinstance(self._timer, DeviceTimer):
+            self._session.notes.append("other work kept the measuring threads waiting for a core")
         if baseline and control and control.contender.failure:
             baseline.contender.failure = baseline.contender.failure or control.contender.failure
         kernels = self._cross_examine(trial, lanes)

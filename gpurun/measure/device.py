@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import platform
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
@@ -64,3 +65,12 @@ def _processor() -> str:
 def _last_cache() -> int:
     sizes = [path.read_text().strip() for path in Path("/sys/devices/system/cpu/cpu0/cache").glob("*/size")]
     return max((int(size[:-1]) << 10 for size in sizes if size.endswith("K")), default=32 << 20)
+
+
+def seconds_waited() -> float:
+    """How long this process's threads have been ready to run but without a core, where Linux says."""
+    nanoseconds = 0
+    for path in Path("/proc/self/task").glob("*/schedstat"):
+        with suppress(OSError, IndexError):
+            nanoseconds += int(path.read_text().split()[1])
+    return nanoseconds / 1e9

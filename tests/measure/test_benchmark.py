@@ -1,3 +1,6 @@
+import os
+import subprocess
+import sys
 import time
 
 import pytest
@@ -144,3 +147,19 @@ def test_a_variant_may_return_a_view_of_its_argument(measure):
         return x[1:]
 
     assert measure({"view": tail}, inputs=randn, reference=tail, kind="benchmark", mode="warm")["passed"]
+
+
+@pytest.mark.skipif(not os.path.exists("/proc/self/schedstat"), reason="needs Linux's scheduler statistics")
+def test_sharing_a_core_with_other_work_is_noticed(measure):
+    cores = os.sched_getaffinity(0)
+    os.sched_setaffinity(0, {min(cores)})
+    rival = subprocess.Popen([sys.executable, "-S", "-c", "while True: pass"])
+    try:
+        metrics = measure(
+            {"v": double}, inputs=randn, reference=double, kind="benchmark", share=1.0, budget=1.0
+        )
+    finally:
+        rival.kill()
+        rival.wait()
+        os.sched_setaffinity(0, cores)
+    assert any("waiting for a core" in warning for warning in metrics["warnings"])

@@ -178,4 +178,4 @@ def test_a_benchmark_keeps_to_its_timeout_with_fewer_processes(phases):
     ended = phases.run("benchmark", {"v": Variant(setup="s.py:setup")}, **settings, **ORACLE)
     assert ended.code == 0, ended.log
     assert ended.metrics["processes"] < 25 and ended.metrics["cases"][0]["results"]["v"]["median_us"] > 0
-    assert ended.metrics["warnings"][0].startswith("the timeout ")
+    assert any(warning.startswith("the timeout ") for warning in ended.metrics["warnings"])

@@ -6,6 +6,7 @@ import sys
 import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from importlib import import_module
 from pathlib import Path
 
 from gpurun.cli.output import console, say
@@ -14,6 +15,12 @@ from gpurun.engine.observer import Observer
 from gpurun.evidence.journal import PhaseState
 from gpurun.plan.model import Plan
 from gpurun.report.progress import Board, describe_change
+
+
+def _load_the_ending() -> None:
+    """Import what a run's end needs while its first worker starts, which leaves this process idle."""
+    for module in ("gpurun.engine.seal", "gpurun.report.run", "concurrent.futures.thread"):
+        import_module(module)
 
 
 class _Lines(Observer):
@@ -28,6 +35,7 @@ class _Lines(Observer):
 
     def began(self, run_id: str, plan: Plan, folder: Path) -> None:
         self.write(f"Run {run_id} of {plan.name}")
+        threading.Timer(0.02, _load_the_ending).start()
 
     def changed(self, phase: str, state: PhaseState) -> None:
         self.write(f"{phase}: {describe_change(state)}")

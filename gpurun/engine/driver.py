@@ -21,8 +21,8 @@ from gpurun.engine.observer import Observer
 from gpurun.engine.outputs import deliver_copies
 from gpurun.engine.recorder import Recorder, go_file, read_local
 from gpurun.engine.scheduler import Scheduler
-from gpurun.engine.seal import seal
 from gpurun.engine.verdict import Verdict, decide
+from gpurun.evidence.journal import JobRecord
 from gpurun.evidence.ledger import Ledger
 from gpurun.evidence.run import Run
 
@@ -86,6 +86,8 @@ def drive(home: Home, run: Run, observer: Observer, wanted: Collection[str] | No
             _end(home, recorder, verdict)
             run = home.read(run.run_id)
         if run.archive is None:
+            from gpurun.engine.seal import seal
+
             seal(run, home.archive(run.run_id))
         _remove_jobs(run, backends, observer)
         return replace(run, archive=home.archive(run.run_id))
@@ -121,13 +123,16 @@ def jobs_with_outputs(run: Run) -> set[str]:
 
 
 def _remove_jobs(run: Run, backends: Mapping[str, Backend], observer: Observer) -> None:
-    spared = jobs_with_outputs(run)
-    for job in run.jobs.values():
+    def remove(job: JobRecord) -> None:
         backend = backends[job.backend]
-        if job.step != "settled" or job.name in spared:
-            continue
         try:
             if not (job.offer.keep and backend.poll(job.name).state == "running"):
                 persist(backend, partial(backend.remove, job.name))
         except (GpurunError, OSError) as error:
             observer.notice(f"the files of job {job.name} are left for `gpurun gc`: {error}")
+
+    from concurrent.futures import ThreadPoolExecutor
+
+    spared = jobs_with_outputs(run)
+    with ThreadPoolExecutor(run.plan.bounds.parallel) as pool:
+        list(pool.map(remove, [j for j in run.jobs.values() if j.step == "settled" and j.name not in spared]))

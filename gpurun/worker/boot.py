@@ -5,6 +5,7 @@ This file runs before `gpurun` can be imported, so it uses the standard library 
 
 from __future__ import annotations
 
+import gc
 import os
 import sys
 
@@ -53,6 +54,7 @@ def boot() -> None:
         folder = _unpack(bundle, cache_folder())
     sys.path[:1] = [folder, os.path.join(folder, "vendor")]
     sys.dont_write_bytecode = False
+    gc.set_threshold(100_000, 20, 20)  # Imports make many objects and no garbage.
     from gpurun.worker.main import main
 
     main(bundle, sys.argv[1:])

@@ -105,6 +105,8 @@ class World:
                     "out": str(out),
                 }
             )
+        # Not overwritten, because truncating a file makes ext4 flush it.
+        self.needs_file.unlink(missing_ok=True)
         self.needs_file.write_bytes(encode(listing))
         self.started_file.unlink(missing_ok=True)
         self.checkpoint(phase).mkdir(parents=True, exist_ok=True)

@@ -57,7 +57,11 @@ _CURL = """
 for word; do
     case $word in "$CLOUD"*) ;; *://*) echo "curl: only $CLOUD is reachable" >&2; exit 7 ;; esac
 done
-exec {curl} -q --noproxy '*' "$@"
+{curl} -q --noproxy '*' "$@" && exit
+code=$?
+# The connection was refused, so the test was killed: the script, a session of its own, would ask for ever.
+[ $code != 7 ] || kill -KILL 0
+exit $code
 """
 _SLEEP = """
 [ "${{1%.*}}" -ge 20 ] || exec {sleep} "$1"

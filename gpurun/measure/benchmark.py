@@ -25,8 +25,8 @@ from gpurun.measure.trial import Contender, Session, Trial
 FEWEST_ROUNDS, USUAL_ROUNDS, MOST_ROUNDS = 4, 30, 2000
 _PILOT_ROUNDS = 6
 _MOST_DRAWS = 3
-#: A variant remembers answers if repeats are this much faster than first sights, on so many draws in a row.
-_MEMO_RATIO, _MEMO_DRAWS = 1.5, 10
+#: A variant remembers answers if repeats are this much faster than first sights, on most of so many draws.
+_MEMO_RATIO, _MEMO_DRAWS = 1.5, 20
 #: Work that usually goes on for this many microseconds after the timed stream's end is on another stream.
 _LATE_US = 100.0
 #: Waiting for a core for more than this share of the time disturbs the host's clock.
@@ -182,17 +182,25 @@ class Bench:
         return kernels
 
     def _refuse_memos(self, trial: Trial, suspects: list[_Lane]) -> None:
-        """Time new values and then the same again, treated alike, until each variant shows no difference."""
+        """Time new values and then the same again, treated alike, until each variant has cleared itself."""
+        pairs: dict[int, list[tuple[float, float]]] = {id(lane): [] for lane in suspects}
         for _ in range(_MEMO_DRAWS):
             seed, passes = trial.seed + 1, []
             for _ in range(2):
                 if not suspects or not trial.redraw(seed, solve=False):
                     return
                 passes.append([self._take(trial, lane) for lane in suspects])
-            pairs = list(zip(*passes, suspects, strict=True))
-            suspects = [lane for first, again, lane in pairs if first > _MEMO_RATIO * again + 20]
-        for first, again, lane in pairs:
-            if lane in suspects:
-                with self._session.turn(lane.contender, "running"):
-                    reason = f"it remembers answers: {first:.0f} us on new values, {again:.0f} us on a repeat"
-                    raise Rejected("memoised", reason)
+            for first, again, lane in zip(*passes, suspects, strict=True):
+                pairs[id(lane)].append((first, again))
+            suspects = [lane for lane in _running(suspects) if not _cleared(pairs[id(lane)])]
+        for lane in suspects:
+            first, again = map(median, zip(*pairs[id(lane)], strict=True))
+            with self._session.turn(lane.contender, "running"):
+                reason = f"it remembers answers: {first:.0f} us on new values, {again:.0f} us on a repeat"
+                raise Rejected("memoised", reason)
+
+
+def _cleared(pairs: Sequence[tuple[float, float]]) -> bool:
+    """Two draws with close times clear a variant. It takes six with a slow repeat, which may be a stall."""
+    close = sum(abs(first - again) < 0.15 * again + 20 for first, again in pairs)
+    return close >= 2 or sum(first <= _MEMO_RATIO * again + 20 for first, again in pairs) >= 6

@@ -33,13 +33,13 @@ def launch(fault, x):
     y = torch.empty_like(x)
     x_at, y_at = ctypes.c_void_p(x.data_ptr()), ctypes.c_void_p(y.data_ptr())
     stream = ctypes.c_void_p(torch.cuda.current_stream().cuda_stream)
-    ctypes.CDLL("./copy.so").run(x_at, y_at, len(x), fault, stream)
+    ctypes.CDLL("./planted.so").run(x_at, y_at, len(x), fault, stream)
     return 2 * y
 
 sound, overrun, race = (functools.partial(launch, fault) for fault in range(3))
 """
 SPEC = """
-sources: [k.py, copy.so]
+sources: [k.py, planted.so]
 hardware: {default: {gpu: any}}
 phases:
   check:
@@ -56,10 +56,10 @@ phases:
 def profile(project, tool, settings, code):
     if not (shutil.which("nvcc") and shutil.which(tool)):
         pytest.skip(f"needs nvcc and {tool}")
-    project.write("copy.cu", SOURCE)
+    project.write("planted.cu", SOURCE)
     project.write("k.py", FUNCTIONS)
     flags = ["-arch=native", "-lineinfo", "-shared", "-Xcompiler=-fPIC"]
-    subprocess.run(["nvcc", *flags, "copy.cu", "-o", "copy.so"], cwd=project.root, check=True)
+    subprocess.run(["nvcc", *flags, "planted.cu", "-o", "planted.so"], cwd=project.root, check=True)
     project.spec(SPEC % f"tool: {tool}, {settings}")
     return project.apply(code=code)["phases"]["look"]
 
@@ -68,7 +68,7 @@ def profile(project, tool, settings, code):
 def test_a_fault_that_the_oracle_cannot_see_is_found_and_named(project, check, guilty):
     phase = profile(project, "compute-sanitizer", f"checks: [{check}], variants: [sound, {guilty}]", code=1)
     assert phase["metrics"]["checks"][check]["variants"] == [guilty]
-    assert "copy.cu:" in phase["metrics"]["reason"]
+    assert "planted.cu:" in phase["metrics"]["reason"]
 
 
 def test_counters_measure_the_traffic_of_one_call(project):

@@ -45,15 +45,17 @@ class Cache:
             write_atomic(self._entries(receipt.phase) / f"{digest_json(entry.parts)}.json", encode(entry))
 
     def offer(self, phase: str, known: Mapping[str, str]) -> tuple[CacheEntry, ...]:
-        """Results that agree with the key's `known` parts, newest first; else the latest, to say why not."""
+        """Results that agree with the key's `known` parts, newest first; else the nearest, to say why not."""
         paths = sorted(self._entries(phase).glob("*.json"), key=lambda path: -path.stat().st_mtime_ns)
         entries = []
         for path in paths[:_SEARCHED]:
             with suppress(EvidenceError):
                 entries.append(read_record(CacheEntry, path))
         fitting = [entry for entry in entries if known.items() <= entry.parts.items()][:_OFFERED]
+        # The latest may belong to another spec's phase of the same name.
+        nearest = sorted(entries, key=lambda entry: len(known.items() - entry.parts.items()))[:1]
         return tuple(filter(self._whole, fitting)) or tuple(
-            replace(e, metrics={}, outputs=None) for e in entries[:1]
+            replace(entry, metrics={}, outputs=None) for entry in nearest
         )
 
     def _whole(self, entry: CacheEntry) -> bool:

@@ -64,3 +64,14 @@ def test_failed_and_damaged_results_are_not_reused(project, tmp_path):
     second = project.apply()["phases"]["a"]
     assert "damaged" in second["cache_reason"] and Path(second["out"], "f").read_text() == "right\n"
     assert project.apply()["phases"]["a"]["cached"]
+
+
+def test_the_reason_comes_from_the_nearest_result_when_two_specs_share_a_phase_name(project):
+    project.write("code.txt", "code\n")
+    body = "sources: [code.txt]\nphases: {build: {cache: true, run: %s}}"
+    project.spec(body % "'true'")
+    project.spec(body % "echo", "other.yaml")
+    own = project.apply()["run_id"]
+    project.apply(spec="other.yaml")
+    project.write("code.txt", "new code\n")
+    assert project.apply()["phases"]["build"]["cache_reason"] == f"the sources changed since run {own}"

@@ -94,7 +94,7 @@ def _read_samples(run: Run, receipt: Receipt) -> Samples | None:
 def _benchmark(samples: Samples | None, receipt: Receipt) -> _Timed | None:
     if samples is None or samples.device is None:
         return None
-    cases, failed = {}, {}
+    cases, failed = {}, dict[str, str]()
     for record in samples.cases:
         copy = best_copy(record)
         cases[canonical(record.case)] = _Case(

@@ -9,16 +9,17 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import field
 from pathlib import Path
 from typing import Any, ClassVar, Literal, Protocol
 
+from gpurun.core.frozen import frozen
 from gpurun.core.offer import Offer
 from gpurun.core.phase import Hardware
 from gpurun.worker.job import Job
 
 
-@dataclass(frozen=True)
+@frozen
 class Settings:
     """What a backend is built from. For planning, only `name` and `options` are filled in."""
 
@@ -36,7 +37,7 @@ class Settings:
     stopping: threading.Event = field(default_factory=threading.Event)
 
 
-@dataclass(frozen=True)
+@frozen
 class Blob:
     path: Path
     size: int
@@ -44,7 +45,7 @@ class Blob:
     foreign: bool = False
 
 
-@dataclass(frozen=True)
+@frozen
 class Cargo:
     """The files that a job needs, on this machine."""
 
@@ -54,7 +55,7 @@ class Cargo:
     sources: Path
 
 
-@dataclass(frozen=True)
+@frozen
 class Status:
     """`absent`: never started, or removed. `unknown`: the provider cannot be asked just now."""
 
@@ -70,7 +71,7 @@ class Status:
     ended: float | None = None
 
 
-@dataclass(frozen=True)
+@frozen
 class Finding:
     """One line of `gpurun doctor`."""
 

@@ -4,28 +4,18 @@ from __future__ import annotations
 
 import json
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
 from pathlib import Path
 from shlex import join, quote
-from typing import Any
 
 from gpurun.backends import images
 from gpurun.backends.base import Settings, Status
 from gpurun.backends.shells import ScriptFailed, Shell
-from gpurun.core.errors import UnavailableError, UsageError
-from gpurun.core.offer import Offer
+from gpurun.core.errors import UnavailableError
+from gpurun.core.frozen import frozen
 from gpurun.worker.host import ALIVE_FILE
 from gpurun.worker.job import GRACE, SECRETS_VARIABLE, WORKER_LOG, Job, command
 from gpurun.worker.locks import LOCK_FOLDER
 
-OPTIONS: Mapping[str, Mapping[str, Any]] = {
-    "container": {"enum": ["docker", "podman"], "description": "Run phases in the spec's image."},
-    "container_args": {
-        "type": "array",
-        "items": {"type": "string"},
-        "description": "Further arguments for `docker run` or `podman run`.",
-    },
-}
 #: For a script in a job's folder. Testing the worker's lock is far quicker than asking Python or an engine.
 IF_RUNNING = f"""code=0; [ ! -e {ALIVE_FILE} ] || flock -sn -E 9 {ALIVE_FILE} true 2>/dev/null || code=$?
 [ $code != 9 ] || {{ echo running; exit; }}"""
@@ -41,7 +31,7 @@ until wait $!; code=$?; ! kill -0 $! 2>/dev/null; do :; done
 exit $code"""
 
 
-@dataclass(frozen=True)
+@frozen
 class Engine:
     """What a host's container engine can do."""
 
@@ -53,15 +43,6 @@ class Engine:
     limits_cpu: bool = False
     limits_memory: bool = False
     has_gpus: bool = False
-
-
-def adjust(offer: Offer, options: Mapping[str, Any]) -> Offer:
-    """A host's offer, as these options make it. An image is built before the job, while no GPU is held."""
-    if options.get("container"):
-        return replace(offer, on_host=False, startup=5.0, build=0.0, remote_build=600.0)
-    if options.get("container_args"):
-        raise UsageError("`container_args` has no effect without `container`")
-    return offer
 
 
 def image_name(tag: str) -> str:

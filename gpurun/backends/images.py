@@ -11,7 +11,7 @@ import os
 import re
 import shlex
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import field
 from fnmatch import fnmatchcase
 from pathlib import Path, PurePosixPath
 from typing import IO, Literal
@@ -19,6 +19,7 @@ from typing import IO, Literal
 from gpurun.core.digests import FileEntry, describe_file, digest_json, digest_tree
 from gpurun.core.errors import UsageError
 from gpurun.core.files import inside
+from gpurun.core.frozen import frozen
 from gpurun.core.phase import Image
 
 DEFAULT_PYTHON = "3.12"
@@ -55,7 +56,7 @@ printf '#!/bin/sh\\nexec "%s" "$@"\\n' "$real" >"$prefix/bin/$name" && chmod 755
 "$prefix/bin/python3" -c pass"""
 
 
-@dataclass(frozen=True)
+@frozen
 class Step:
     """One step after the base.
 

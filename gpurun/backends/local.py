@@ -8,33 +8,25 @@ import sys
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar
 
-from gpurun.backends import containers
 from gpurun.backends.base import Backend, Cargo, Finding, Status
-from gpurun.backends.shells import Shell
+from gpurun.backends.host_offers import CONTAINER_OPTIONS, host_offer, with_container
 from gpurun.core.digests import read_chunks
-from gpurun.core.errors import UnavailableError, UsageError
+from gpurun.core.errors import UnavailableError
 from gpurun.core.files import inside, link_or_copy, remove_tree, write_atomic, write_verified
-from gpurun.core.gpus import NONE
 from gpurun.core.offer import Offer
 from gpurun.core.phase import Hardware
 from gpurun.core.records import encode
 from gpurun.worker import host
 from gpurun.worker.job import JOB_FILE, Job, command
 
-
-def host_offer(machine: str, hardware: Hardware) -> Offer:
-    """A machine that is there already, on which the worker picks and locks the GPUs."""
-    if hardware.tpu and not hardware.gpu:
-        raise UsageError(f"{machine} offers no TPU", remedy="Use a backend of type `tpu`.")
-    uses_gpu = bool(hardware.gpu) and hardware.gpu[0] != NONE
-    gpus = max(hardware.gpus, 1) if uses_gpu else 0
-    return Offer(machine, gpus=gpus, startup=0.5, teardown=0.5, build=300.0, on_host=True)
+if TYPE_CHECKING:
+    from gpurun.backends.containers import Containers
 
 
 class LocalBackend(Backend):
-    OPTIONS: ClassVar[Mapping[str, Mapping[str, Any]]] = containers.OPTIONS
+    OPTIONS: ClassVar[Mapping[str, Mapping[str, Any]]] = CONTAINER_OPTIONS
     POLL_INTERVAL = 0.1
 
     @property
@@ -42,15 +34,19 @@ class LocalBackend(Backend):
         return self.settings.folder
 
     @cached_property
-    def _containers(self) -> containers.Containers | None:
-        wanted = self.settings.options.get("container")
-        return containers.Containers(Shell(self.settings.stopping), self.settings) if wanted else None
+    def _containers(self) -> Containers | None:
+        if not self.settings.options.get("container"):
+            return None
+        from gpurun.backends.containers import Containers
+        from gpurun.backends.shells import Shell
+
+        return Containers(Shell(self.settings.stopping), self.settings)
 
     def _job(self, name: str) -> Path:
         return inside(self._root / "jobs", name)
 
     def offers(self, hardware: Hardware) -> Sequence[Offer]:
-        return [containers.adjust(host_offer("this machine", hardware), self.settings.options)]
+        return [with_container(host_offer("this machine", hardware), self.settings.options)]
 
     def preflight(self) -> None:
         for finding in self.doctor():

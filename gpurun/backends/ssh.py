@@ -8,11 +8,11 @@ from functools import cached_property
 from shlex import join, quote
 from typing import Any, ClassVar
 
-from gpurun.backends import containers, hostfiles, shells
+from gpurun.backends import hostfiles, shells
 from gpurun.backends.base import Cargo, Finding, Status
 from gpurun.backends.containers import IF_RUNNING, Containers
+from gpurun.backends.host_offers import CONTAINER_OPTIONS, host_offer, with_container
 from gpurun.backends.hostfiles import Check, HostBackend
-from gpurun.backends.local import host_offer
 from gpurun.backends.shells import Shell, SshShell
 from gpurun.core.errors import UsageError
 from gpurun.core.offer import Offer
@@ -25,7 +25,7 @@ class SshBackend(HostBackend):
     OPTIONS: ClassVar[Mapping[str, Mapping[str, Any]]] = {
         **shells.SSH_OPTIONS,
         **hostfiles.OPTIONS,
-        **containers.OPTIONS,
+        **CONTAINER_OPTIONS,
     }
     ACCOUNT_OPTIONS = frozenset({*shells.SSH_OPTIONS, *hostfiles.OPTIONS})
     POLL_INTERVAL = 0.5
@@ -43,7 +43,7 @@ class SshBackend(HostBackend):
         return Containers(self.shell, self.settings) if self.settings.options.get("container") else None
 
     def offers(self, hardware: Hardware) -> Sequence[Offer]:
-        return [containers.adjust(host_offer("the ssh host", hardware), self.settings.options)]
+        return [with_container(host_offer("the ssh host", hardware), self.settings.options)]
 
     def checks(self) -> Sequence[Check]:
         def runtime() -> str:

@@ -6,9 +6,11 @@ A hole is a NUL, which no script can hold. Where the reading is in doubt, the pl
 from __future__ import annotations
 
 import re
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import lru_cache
 from typing import Literal
+
+from gpurun.core.frozen import frozen
 
 HOLE = "\0"
 
@@ -19,7 +21,7 @@ _CASE = re.compile(r"case\s")
 _NAME_BEFORE = re.compile(r"\$\w*(?:\\\n\w*)*\Z")
 
 
-@dataclass(frozen=True)
+@frozen
 class Heredoc:
     delimiter: str
     strips_tabs: bool
@@ -29,7 +31,7 @@ class Heredoc:
     end: int = 0
 
 
-@dataclass(frozen=True)
+@frozen
 class Place:
     """`word`: bare, with blanks around it. `bare`: bare, and part of a longer word."""
 

@@ -5,15 +5,15 @@ from __future__ import annotations
 import hashlib
 import os
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
 from typing import Any
 
+from gpurun.core.frozen import frozen
 from gpurun.core.records import canonical
 
 CHUNK = 1 << 20
 
 
-@dataclass(frozen=True)
+@frozen
 class FileEntry:
     """A regular file, by its `/`-separated path inside some folder."""
 

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+
+from gpurun.core.frozen import frozen
 
 EXIT_FAILED = 1
 EXIT_USAGE = 2
@@ -66,7 +67,7 @@ class Interrupted(GpurunError):
     exit_code = EXIT_INTERRUPTED
 
 
-@dataclass(frozen=True)
+@frozen
 class Problem:
     """One mistake in a file. Lines and columns count from 1."""
 

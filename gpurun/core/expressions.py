@@ -6,11 +6,9 @@ Everything here raises `ExpressionError` and nothing else.
 from __future__ import annotations
 
 import ast
-import math
-import operator
 import re
 import warnings
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
@@ -20,13 +18,19 @@ from typing import Any, cast
 import simpleeval
 
 from gpurun.core.errors import ExpressionError
-from gpurun.core.values import Raw, as_text, brief, suggest, weight
+from gpurun.core.frozen import frozen
+from gpurun.core.functions import (
+    CHARACTERS_PER_STEP,
+    FUNCTIONS,
+    MAX_BITS,
+    MAX_STEPS,
+    METHODS,
+    OPERATORS,
+    check_size,
+)
+from gpurun.core.values import as_text, brief, suggest, weight
 
 MAX_LENGTH = 4096
-MAX_STEPS = 200_000
-_CHARACTERS_PER_STEP = 8
-_MAX_SIZE = MAX_STEPS * _CHARACTERS_PER_STEP
-_MAX_BITS = 1024
 
 Scope = Mapping[str, Any]
 #: A name and the constant keys that follow it: `phases['a-b'].out` is `("phases", "a-b", "out")`.
@@ -35,96 +39,16 @@ Reference = tuple[str, ...]
 _CONSTANTS = {"true": True, "false": False, "null": None}
 
 
-def _check_size(size: float, limit: int = _MAX_SIZE) -> None:
-    if size > limit:
-        raise ExpressionError("the result would be too large")
-
-
-def _multiply(left: Any, right: Any) -> Any:
-    for repeated, times in ((left, right), (right, left)):
-        if isinstance(repeated, (str, list)) and isinstance(times, int):
-            _check_size(len(repeated) * times * (8 if isinstance(repeated, list) else 1))
-    return left * right
-
-
-def _power(base: Any, exponent: Any) -> Any:
-    if isinstance(base, int) and isinstance(exponent, int):
-        _check_size((abs(base).bit_length() - 1) * exponent, _MAX_BITS)
-        return base**exponent
-    return math.pow(base, exponent)
-
-
-def _shift(number: int, places: int) -> int:
-    _check_size(places, _MAX_BITS)
-    return number << places
-
-
-def _remainder(left: Any, right: Any) -> Any:
-    if isinstance(left, str):
-        raise ExpressionError("% does not format text here", remedy="Use an f-string: f'{x:.2f}'.")
-    return left % right
-
-
-def _range(*arguments: int) -> list[int]:
-    _check_size(len(range(*arguments)), MAX_STEPS)
-    return list(range(*arguments))
-
-
-def _round(number: float, digits: int | None = None) -> float:
-    _check_size(abs(digits or 0), 300)
-    return round(number, digits)
-
-
-def _join(separator: str, items: Sequence[Any]) -> str:
-    _check_size(len(separator) * len(items))
-    return separator.join(map(as_text, items))
-
-
-def _replace(text: str, old: str, new: str) -> str:
-    _check_size(text.count(old) * len(new))
-    return text.replace(old, new)
-
-
-FUNCTIONS: dict[str, Callable[..., Any]] = {
-    **{function.__name__: function for function in (abs, all, any, bool, float, int, len, list, max, min)},
-    **{name: getattr(math, name) for name in ("ceil", "floor", "sqrt", "exp", "log", "log2", "log10")},
-    "isfinite": math.isfinite,
-    "range": _range,
-    "raw": lambda value: Raw(as_text(value)),
-    "round": _round,
-    "sorted": sorted,
-    "str": as_text,
-    "sum": lambda numbers: sum(numbers),
-}
-_METHODS: dict[str, tuple[type, Callable[..., Any]]] = {
-    **{name: (str, getattr(str, name)) for name in ("lower", "upper", "strip", "split")},
-    "startswith": (str, str.startswith),
-    "endswith": (str, str.endswith),
-    "join": (str, _join),
-    "replace": (str, _replace),
-    "get": (Mapping, lambda mapping, key, default=None: mapping.get(key, default)),
-    "keys": (Mapping, list),
-    "values": (Mapping, lambda mapping: list(mapping.values())),
-    "items": (Mapping, lambda mapping: [list(pair) for pair in mapping.items()]),
-}
-_OPERATORS = {
-    **simpleeval.DEFAULT_OPERATORS,
-    ast.Add: operator.add,
-    ast.Mult: _multiply,
-    ast.Pow: _power,
-    ast.LShift: _shift,
-    ast.Mod: _remainder,
-}
 _NODES = (
     ast.Constant, ast.Name, ast.Attribute, ast.Subscript, ast.Slice, ast.UnaryOp, ast.BinOp, ast.BoolOp,
     ast.Compare, ast.IfExp, ast.Call, ast.List, ast.Tuple, ast.Dict, ast.ListComp, ast.GeneratorExp,
-    ast.JoinedStr, ast.FormattedValue, ast.comprehension, ast.expr_context, ast.boolop, *_OPERATORS,
+    ast.JoinedStr, ast.FormattedValue, ast.comprehension, ast.expr_context, ast.boolop, *OPERATORS,
 )  # fmt: skip
 #: Nodes that only look a value up, whatever its size.
 _FREE = (ast.Name, ast.Attribute, ast.Constant, ast.IfExp, ast.BoolOp)
 
 
-@dataclass(frozen=True)
+@frozen
 class Expression:
     tree: ast.expr
     #: Each reference with its node, and the distinct references.
@@ -170,9 +94,9 @@ def _check_node(node: ast.AST) -> None:
         if isinstance(node.func, ast.Name) and node.func.id not in FUNCTIONS:
             name = node.func.id
             raise ExpressionError(f"there is no function {name!r}", remedy=suggest(name, FUNCTIONS))
-        if isinstance(node.func, ast.Attribute) and node.func.attr not in _METHODS:
+        if isinstance(node.func, ast.Attribute) and node.func.attr not in METHODS:
             name = node.func.attr
-            raise ExpressionError(f"there is no method {name!r}", remedy=suggest(name, _METHODS))
+            raise ExpressionError(f"there is no method {name!r}", remedy=suggest(name, METHODS))
         allowed = isinstance(node.func, (ast.Name, ast.Attribute)) and not node.keywords
     elif isinstance(node, ast.Constant):
         allowed = isinstance(node.value, (str, int, float, type(None)))
@@ -253,7 +177,7 @@ class _Evaluator(simpleeval.SimpleEval):  # type: ignore[misc]
     """simpleeval's operators and control flow. A dot reaches a map's keys, never an attribute."""
 
     def __init__(self, scope: Scope, steps: int) -> None:
-        super().__init__(operators=_OPERATORS, functions={}, names={**scope, **_CONSTANTS})
+        super().__init__(operators=OPERATORS, functions={}, names={**scope, **_CONSTANTS})
         self.steps = steps
         self.nodes[ast.List] = self.nodes[ast.Tuple] = self._list
         self.nodes[ast.ListComp] = self.nodes[ast.GeneratorExp] = self._comprehension
@@ -269,9 +193,9 @@ class _Evaluator(simpleeval.SimpleEval):  # type: ignore[misc]
 
     def _weighed(self, value: Any) -> Any:
         if isinstance(value, int):
-            _check_size(value.bit_length(), _MAX_BITS)
+            check_size(value.bit_length(), MAX_BITS)
         elif not isinstance(value, float):
-            self._spend(weight(value, self.steps * _CHARACTERS_PER_STEP + 8) // _CHARACTERS_PER_STEP)
+            self._spend(weight(value, self.steps * CHARACTERS_PER_STEP + 8) // CHARACTERS_PER_STEP)
         return value
 
     def _eval(self, node: ast.AST) -> Any:
@@ -308,7 +232,7 @@ class _Evaluator(simpleeval.SimpleEval):  # type: ignore[misc]
             right = self._eval(operand)
             if not isinstance(right, Mapping):
                 self._weighed(right)
-            if not _OPERATORS[type(comparison)](left, right):
+            if not OPERATORS[type(comparison)](left, right):
                 return False
             left = right
         return True
@@ -316,7 +240,7 @@ class _Evaluator(simpleeval.SimpleEval):  # type: ignore[misc]
     def _eval_call(self, node: ast.Call) -> Any:
         arguments = [self._eval(argument) for argument in node.args]
         if isinstance(node.func, ast.Attribute):
-            kind, function = _METHODS[node.func.attr]
+            kind, function = METHODS[node.func.attr]
             arguments.insert(0, self._eval(node.func.value))
             if not isinstance(arguments[0], kind):
                 raise ExpressionError(f"{brief(arguments[0])} has no method {node.func.attr!r}")
@@ -332,7 +256,7 @@ class _Evaluator(simpleeval.SimpleEval):  # type: ignore[misc]
         if node.format_spec is None:
             return as_text(value)
         layout = self._eval(node.format_spec)
-        _check_size(max(map(int, re.findall(r"\d+", layout)), default=0), 1000)
+        check_size(max(map(int, re.findall(r"\d+", layout)), default=0), 1000)
         return format(value, layout)
 
     def _list(self, node: ast.List | ast.Tuple) -> list[Any]:

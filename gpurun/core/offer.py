@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-
+from gpurun.core.frozen import frozen
 from gpurun.core.phase import Image
 
 
-@dataclass(frozen=True)
+@frozen
 class Offer:
     """Times are seconds and money is USD. Every overhead is an upper estimate."""
 

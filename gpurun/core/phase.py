@@ -8,10 +8,11 @@ from __future__ import annotations
 
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import field
 from typing import Any, Literal
 
 from gpurun.core.digests import digest_bytes
+from gpurun.core.frozen import frozen
 
 Kind = Literal["run", "oracle", "benchmark", "profile"]
 Failure = Literal[
@@ -20,7 +21,7 @@ Failure = Literal[
 ]  # fmt: skip
 
 
-@dataclass(frozen=True)
+@frozen
 class Image:
     base: str | None = None
     #: This and `files` are paths in the source snapshot.
@@ -37,7 +38,7 @@ class Image:
     constraints: tuple[str, ...] = ()
 
 
-@dataclass(frozen=True)
+@frozen
 class Hardware:
     #: Short names in order of preference, `any` and `none` included. Empty: no GPU.
     gpu: tuple[str, ...] = ()
@@ -50,7 +51,7 @@ class Hardware:
     exclusive: bool = False
 
 
-@dataclass(frozen=True)
+@frozen
 class Retries:
     count: int = 0
     #: Empty: every failure type.
@@ -60,13 +61,13 @@ class Retries:
         return failure is not None and (not self.only or failure in self.only)
 
 
-@dataclass(frozen=True)
+@frozen
 class Expectation:
     that: str
     when: str | None = None
 
 
-@dataclass(frozen=True)
+@frozen
 class Variant:
     call: str | None = None
     setup: str | None = None
@@ -74,7 +75,7 @@ class Variant:
     mutates: tuple[int, ...] = ()
 
 
-@dataclass(frozen=True)
+@frozen
 class Measure:
     """An oracle, or a benchmark or profile with its oracle's settings filled in."""
 
@@ -106,7 +107,7 @@ class Measure:
     counters: tuple[str, ...] = ()
 
 
-@dataclass(frozen=True)
+@frozen
 class Phase:
     """A phase, or one cell of a matrix."""
 

@@ -3,16 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import field
 from typing import Any, Literal
 
 from gpurun.core.digests import FileEntry
+from gpurun.core.frozen import frozen
 from gpurun.core.phase import Failure, slug
 
 Outcome = Literal["complete", "failed", "timeout", "cancelled", "skipped"]
 
 
-@dataclass(frozen=True)
+@frozen
 class Gpu:
     #: The short name, such as `H100`, and the driver's full one.
     name: str
@@ -22,7 +23,7 @@ class Gpu:
     memory: int | None = None
 
 
-@dataclass(frozen=True)
+@frozen
 class Machine:
     host: str
     system: str
@@ -42,7 +43,7 @@ class Machine:
     version: int = 1
 
 
-@dataclass(frozen=True)
+@frozen
 class Usage:
     peak_host_bytes: int | None = None
     peak_device_bytes: int | None = None
@@ -54,7 +55,7 @@ class Usage:
     strangers: tuple[str, ...] = ()
 
 
-@dataclass(frozen=True)
+@frozen
 class Checked:
     """One expectation, on one case if the phase is a benchmark."""
 
@@ -64,7 +65,7 @@ class Checked:
     detail: str | None = None
 
 
-@dataclass(frozen=True)
+@frozen
 class Startup:
     """How one launch shape fared. No outcome: the attempt says nothing about the shape."""
 
@@ -75,7 +76,7 @@ class Startup:
     moved: tuple[str, ...] = ()
 
 
-@dataclass(frozen=True)
+@frozen
 class CacheUse:
     #: Each ingredient of the cache key, as a digest or a short text.
     parts: Mapping[str, str]
@@ -84,7 +85,7 @@ class CacheUse:
     reason: str | None = None
 
 
-@dataclass(frozen=True)
+@frozen
 class Receipt:
     phase: str
     attempt: int

@@ -6,8 +6,10 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import field
 from typing import Any, Literal
+
+from gpurun.core.frozen import frozen
 
 SAMPLES_FILE = "samples.json"
 
@@ -20,7 +22,7 @@ Cause = Literal[
 Fate = Literal["rejected", "accepted", "same"]
 
 
-@dataclass(frozen=True)
+@frozen
 class Device:
     kind: Literal["cpu", "cuda"]
     #: The processor's or the card's model.
@@ -47,7 +49,7 @@ class Device:
         return f"CPU ({self.name}, {self.threads} thread{'s' * (self.threads != 1)})"
 
 
-@dataclass(frozen=True)
+@frozen
 class Element:
     """The worst element of a wrong output. Values are text, since JSON has no NaN."""
 
@@ -58,7 +60,7 @@ class Element:
     allowed: str
 
 
-@dataclass(frozen=True)
+@frozen
 class Check:
     """How one variant fared on one case."""
 
@@ -76,7 +78,7 @@ class Check:
     settings: Mapping[str, Any] = field(default_factory=dict)
 
 
-@dataclass(frozen=True)
+@frozen
 class Series:
     """One sample for each round, as the clock read it."""
 
@@ -87,7 +89,7 @@ class Series:
     gated: bool = True
 
 
-@dataclass(frozen=True)
+@frozen
 class Timing:
     """One process's samples of one case. In a round every variant runs once, in random order."""
 
@@ -105,7 +107,7 @@ class Timing:
     product_flops: float = 0.0
 
 
-@dataclass(frozen=True)
+@frozen
 class Coverage:
     """What a case's inputs are able to show."""
 
@@ -119,7 +121,7 @@ class Coverage:
     ragged: bool
 
 
-@dataclass(frozen=True)
+@frozen
 class CaseRecord:
     case: Mapping[str, Any]
     #: A variant that crashed or hung on an earlier case is missing, as is a `must_fail` already rejected.
@@ -134,7 +136,7 @@ class CaseRecord:
     timings: tuple[Timing, ...] = ()
 
 
-@dataclass(frozen=True)
+@frozen
 class Samples:
     kind: Literal["oracle", "benchmark"]
     #: None: the phase ended before it saw a device.

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import re
 from collections.abc import Collection, Sequence
+from functools import lru_cache
 from typing import Any
 
 from gpurun.core.bash_places import HOLE, Heredoc, Place, find_places
 from gpurun.core.errors import ExpressionError
-from gpurun.core.expressions import Scope, evaluate
-from gpurun.core.templates import OPEN, check_length, is_known, split, wrap
+from gpurun.core.expressions import Scope, evaluate, parse, root_names
+from gpurun.core.templates import MAX_TEXT, OPEN, check_length, is_known, split, wrap
 from gpurun.core.values import Raw, as_text, as_words
 
 _PLAIN = re.compile(r"(?:[A-Za-z0-9_/]|\.+/)[A-Za-z0-9_./:@+-]*")
@@ -33,7 +34,41 @@ def _misplaced(source: str, why: str) -> ExpressionError:
     return ExpressionError(f"{wrap(source)} {why}", remedy=_REMEDY)
 
 
+@lru_cache(maxsize=4096)
+def _words_only(script: str) -> frozenset[str] | None:
+    """The names that the script uses, if each of its templates is a plain lookup between blanks."""
+    template = split(script)
+    skeleton = HOLE.join(template.literals)
+    if HOLE in script or "[[" in script or not all(parse(source).path for source in template.expressions):
+        return None
+    if any(place.kind != "word" or place.heredoc for place in find_places(skeleton)):
+        return None
+    return frozenset().union(*map(root_names, template.expressions))
+
+
+def _fill_plainly(script: str, scope: Scope) -> str | None:
+    """A short cut for a matrix's many cells. None unless every value can stand just as it is."""
+    names = _words_only(script)
+    if names is None or not names <= scope.keys():
+        return None
+    template = split(script)
+    text = template.literals[0]
+    for source, literal in zip(template.expressions, template.literals[1:], strict=True):
+        value = evaluate(source, scope)
+        if type(value) not in (int, float, str) or not _is_plain(word := str(value)):
+            return None
+        text += word + literal
+    return text if len(text) <= MAX_TEXT else None
+
+
+@lru_cache(maxsize=4096)
+def _is_plain(word: str) -> bool:
+    return bool(_PLAIN.fullmatch(word)) and not _RESERVED.fullmatch(word)
+
+
 def _fill(script: str, scope: Scope, known: Collection[str] | None) -> str:
+    if (filled := _fill_plainly(script, scope)) is not None:
+        return filled
     template = split(script)
     skeleton, holes, length = template.literals[0], [], 0
     for source, literal in zip(template.expressions, template.literals[1:], strict=True):
@@ -87,12 +122,7 @@ def _quote(source: str, value: Any, place: Place, plain: bool) -> str | None:
         words = as_words(value)
         if place.kind == "bare":
             return " ".join(f"'{_single(word)}'" for word in words or [""])
-        return " ".join(
-            word
-            if plain and _PLAIN.fullmatch(word) and not _RESERVED.fullmatch(word)
-            else f"'{_single(word)}'"
-            for word in words
-        )
+        return " ".join(word if plain and _is_plain(word) else f"'{_single(word)}'" for word in words)
     text = as_text(value)
     if place.kind == "single":
         return _single(text)

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Literal
+
+from gpurun.core.frozen import frozen
 
 Verdict = Literal["faster", "slower", "equivalent", "inconclusive"]
 
@@ -15,7 +16,7 @@ _STUDENT = (12.7062, 4.3027, 3.1824, 2.7764, 2.5706, 2.4469, 2.3646, 2.3060, 2.2
 _NORMAL = 1.959964
 
 
-@dataclass(frozen=True)
+@frozen
 class Estimate:
     """A mean of logarithms, its standard error, and the degrees of freedom (0: the error is unknown)."""
 
@@ -24,7 +25,7 @@ class Estimate:
     freedom: int
 
 
-@dataclass(frozen=True)
+@frozen
 class Ratio:
     """A speed-up with its 95% interval, which too few samples leave open."""
 

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import re
 from collections.abc import Collection, Iterable, Mapping
-from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
 
 from gpurun.core.errors import ExpressionError
 from gpurun.core.expressions import Scope, evaluate, root_names
+from gpurun.core.frozen import frozen
 from gpurun.core.values import as_text, as_words
 
 OPEN = "${{"
@@ -18,7 +18,7 @@ MAX_TEXT = 4 << 20
 _TOKEN = re.compile(r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*"|[{}]""", re.DOTALL)
 
 
-@dataclass(frozen=True)
+@frozen
 class Template:
     """Expressions, with the literal text before each and after the last."""
 

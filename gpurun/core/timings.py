@@ -19,9 +19,9 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
 from typing import Any, TypeGuard
 
+from gpurun.core.frozen import frozen
 from gpurun.core.samples import CaseRecord, Device, Samples, Series, Timing, case_label
 from gpurun.core.stats import Ratio, difference, estimate, median, quantile, ratio, rounded
 
@@ -38,7 +38,7 @@ _SAME = Ratio(1.0, 1.0, 1.0)
 _Groups = Sequence[Sequence[float]]
 
 
-@dataclass(frozen=True)
+@frozen
 class _Limit:
     us: float
     way: str

@@ -4,13 +4,16 @@ from __future__ import annotations
 
 import math
 import re
-from fractions import Fraction
+from typing import TYPE_CHECKING
 
 from gpurun.core.errors import UsageError
 
+if TYPE_CHECKING:
+    from fractions import Fraction
+
 _NUMBER = r"(?:\d{1,18}(?:\.\d{0,18})?|\.\d{1,18})(?:e[+-]?\d{1,2})?"
 _SECONDS = {
-    name: Fraction(seconds)
+    name: seconds
     for seconds, names in {
         "0.001": "ms msec",
         "1": "s sec secs second seconds",
@@ -25,6 +28,14 @@ _SIZE_UNITS = ("B", "KiB", "MiB", "GiB", "TiB", "PiB")
 
 class UnitError(UsageError, ValueError):
     """A quantity is malformed, or lacks its unit."""
+
+
+def _exact(number: str) -> int | Fraction:
+    if number.isdecimal():
+        return int(number)
+    from fractions import Fraction
+
+    return Fraction(number)
 
 
 def parse_duration(text: str) -> float:
@@ -45,7 +56,7 @@ def parse_duration(text: str) -> float:
     parts = re.findall(part, lower) if len(lower) < 80 and re.fullmatch(f"(?:{part})+", lower) else []
     if not parts or any(unit not in _SECONDS for _, unit in parts):
         raise UnitError(f"{typed[:80]!r} is not a duration", remedy="Write it like 90s, 1h30m or 12:00:00.")
-    return float(sum(Fraction(number) * _SECONDS[unit] for number, unit in parts))
+    return float(sum(_exact(number) * _exact(_SECONDS[unit]) for number, unit in parts))
 
 
 def parse_size(text: str) -> int:
@@ -56,7 +67,7 @@ def parse_size(text: str) -> int:
     match = re.fullmatch(rf"({_NUMBER})\s*(?:([kmgtp])i?b?|b|bytes?)", typed.lower())
     if not match:
         raise UnitError(f"{typed[:80]!r} is not a size", remedy="Write it like 512MiB or 16GiB.")
-    return math.ceil(Fraction(match[1]) * (1 << 10 * " kmgtp".index(match[2] or " ")))
+    return math.ceil(_exact(match[1]) * (1 << 10 * " kmgtp".index(match[2] or " ")))
 
 
 def parse_money(text: str) -> float:

@@ -7,7 +7,6 @@ import threading
 import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from gpurun.backends.base import Backend, Settings
@@ -15,6 +14,7 @@ from gpurun.backends.registry import backend_class
 from gpurun.core.digests import digest_json
 from gpurun.core.errors import TransientError
 from gpurun.core.files import write_atomic
+from gpurun.core.frozen import frozen
 from gpurun.core.records import encode
 from gpurun.engine.home import Home
 from gpurun.evidence.run import read_record
@@ -23,7 +23,7 @@ T = TypeVar("T")
 _TRIES = 7
 
 
-@dataclass(frozen=True)
+@frozen
 class Binding:
     """All that it takes to reach a backend again, from any process."""
 

@@ -5,10 +5,10 @@ from __future__ import annotations
 import math
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 
 from gpurun.backends.base import Status
 from gpurun.core.errors import BoundError
+from gpurun.core.frozen import frozen
 from gpurun.core.offer import Offer
 from gpurun.core.phase import Phase
 from gpurun.core.units import format_duration, format_money
@@ -25,7 +25,7 @@ _HOUSEKEEPING = 900.0
 _LEAST_USEFUL = 1.0
 
 
-@dataclass(frozen=True)
+@frozen
 class Batch:
     """Those of a planned job's phases that are still to run."""
 
@@ -45,7 +45,7 @@ class Batch:
         )
 
 
-@dataclass(frozen=True)
+@frozen
 class Allowance:
     """Each limit comes with the key of `bounds` that cut it short, if one did."""
 
@@ -55,7 +55,7 @@ class Allowance:
     gpu_bound: str | None
 
 
-@dataclass(frozen=True)
+@frozen
 class _Room:
     amount: float
     bound: str

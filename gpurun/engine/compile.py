@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import os
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from gpurun.core.digests import FileEntry, digest_tree
 from gpurun.core.errors import EvidenceError, UsageError
 from gpurun.core.files import inside
+from gpurun.core.frozen import frozen
 from gpurun.engine.compile_backends import Market
 from gpurun.plan.build import build_plan, select
 from gpurun.plan.model import Input, Origin, Plan, Tree
@@ -31,7 +32,7 @@ if TYPE_CHECKING:
 StrPath = str | os.PathLike[str]
 
 
-@dataclass(frozen=True)
+@frozen
 class Request:
     """What a spec is compiled with."""
 
@@ -50,7 +51,7 @@ class Request:
     spare_overrides: bool = False
 
 
-@dataclass(frozen=True)
+@frozen
 class _Setting:
     """Where a spec and its files are."""
 

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from gpurun.backends.base import Settings
-from gpurun.backends.registry import backend_class, backend_types
+from gpurun.backends.registry import backend_class, backend_types, is_backend_type
 from gpurun.core.errors import Problem
 from gpurun.core.expressions import Budget
 from gpurun.core.offer import Offer
@@ -49,7 +49,7 @@ class Market:
     def _unstated(self, name: str, stated: list[str]) -> BackendChoice | None:
         if self._config.type_of(name):
             return BackendChoice(self._config.entry(name).type)
-        if name in backend_types() or not backend_types():
+        if is_backend_type(name) or not backend_types():
             return BackendChoice(name)
         if self._reviewing and name in self._spec.named_backends:
             return None

@@ -5,13 +5,13 @@ from __future__ import annotations
 import copy
 import os
 from collections.abc import Mapping
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from gpurun.backends.registry import backend_class, backend_types
+from gpurun.backends.registry import backend_class, backend_types, is_backend_type
 from gpurun.core.errors import Problem, UnavailableError, UsageError
 from gpurun.core.expressions import Budget
+from gpurun.core.frozen import frozen
 from gpurun.core.values import suggest
 from gpurun.plan.model import BackendChoice
 from gpurun.spec.nodes import Node, Problems
@@ -45,7 +45,7 @@ def read_backend(
     try:
         values = {} if node.null else reader.read(node, Rule(options_schema(type_name)))
     except (UsageError, UnavailableError) as error:
-        if type_name in backend_types() and isinstance(error, UsageError):
+        if is_backend_type(type_name) and isinstance(error, UsageError):
             raise
         hint = suggest(type_name, backend_types()) if isinstance(error, UsageError) else error.remedy
         if not node.get("type") and isinstance(error, UsageError):
@@ -58,7 +58,7 @@ def read_backend(
     return BackendChoice(type_name, values)
 
 
-@dataclass(frozen=True)
+@frozen
 class Config:
     """An entry is read only when it is asked for, since that imports its backend."""
 
@@ -98,7 +98,7 @@ class Config:
         """The entry named after the type, and over it the one with this name, if it is of that type."""
         options: dict[str, Any] = {}
         for key in dict.fromkeys((type_name, name)):
-            other_type = self.type_of(key) or (key if key in backend_types() else type_name)
+            other_type = self.type_of(key) or (key if is_backend_type(key) else type_name)
             if key in self.entries and other_type == type_name:
                 options |= self.entry(key, type_name).options
         return options
@@ -113,7 +113,7 @@ def configured_types() -> dict[str, str]:
     """The config's entries and their types, but for those that only add settings to a spec's entry."""
     config = Config.load()
     types = {name: config.type_of(name) or name for name in config.entries}
-    return {name: kind for name, kind in types.items() if config.type_of(name) or kind in backend_types()}
+    return {name: kind for name, kind in types.items() if config.type_of(name) or is_backend_type(kind)}
 
 
 def full_schema() -> dict[str, Any]:

@@ -6,13 +6,14 @@ import os
 import subprocess
 import time
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import field
 from pathlib import Path
 
 from gpurun import __version__
 from gpurun.core.digests import read_chunks
 from gpurun.core.errors import UsageError
 from gpurun.core.files import DigestMismatch, inside, remove_tree, write_atomic, write_verified
+from gpurun.core.frozen import frozen
 from gpurun.core.records import encode
 from gpurun.engine.bindings import Binding, remember
 from gpurun.engine.home import Home
@@ -22,7 +23,7 @@ from gpurun.evidence.run import GitState, Header, Parent, Run
 from gpurun.plan.model import Origin, Plan
 
 
-@dataclass(frozen=True)
+@frozen
 class Lineage:
     """How a new run is linked to an earlier one."""
 

@@ -11,6 +11,7 @@ from typing import Literal
 
 from gpurun.backends.base import Backend, Cargo, Status
 from gpurun.core.errors import GpurunError, Interrupted, NoCapacityError, TransientError, UnavailableError
+from gpurun.core.frozen import frozen
 from gpurun.core.phase import Failure
 from gpurun.core.receipt import Receipt
 from gpurun.core.text import log_tail
@@ -30,7 +31,7 @@ _SETTLING = 20
 _NOT_STARTED = Status("absent")
 
 
-@dataclass(frozen=True)
+@frozen
 class JobEnd:
     end: End
     reason: str | None = None

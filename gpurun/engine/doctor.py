@@ -11,12 +11,12 @@ import tempfile
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
-from dataclasses import dataclass
 from pathlib import Path
 
 from gpurun.backends.base import Finding, Settings
 from gpurun.backends.registry import backend_class, backend_types
 from gpurun.core.errors import GpurunError, UsageError
+from gpurun.core.frozen import frozen
 from gpurun.core.units import format_size
 from gpurun.engine.apply import Confirm, apply
 from gpurun.engine.compile import compile_source
@@ -34,7 +34,7 @@ _TORCH = (
 )
 
 
-@dataclass(frozen=True)
+@frozen
 class Section:
     title: str
     findings: tuple[Finding, ...]

@@ -13,6 +13,7 @@ from pathlib import Path
 from gpurun.backends.base import Backend
 from gpurun.core.errors import EvidenceError, GpurunError
 from gpurun.core.files import is_locked, remove_tree
+from gpurun.core.frozen import frozen
 from gpurun.engine.bindings import connected, persist, remembered
 from gpurun.engine.cache import Cache
 from gpurun.engine.driver import jobs_with_outputs
@@ -25,7 +26,7 @@ from gpurun.evidence.run import Run
 from gpurun.worker.boot import cache_folder
 
 
-@dataclass(frozen=True)
+@frozen
 class Cleared:
     removed: tuple[str, ...]
     #: What was left on purpose, with the reason.

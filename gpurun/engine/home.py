@@ -6,15 +6,15 @@ import os
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
 from pathlib import Path
 
 from gpurun.core.errors import UsageError
 from gpurun.core.files import inside, locked, write_atomic
+from gpurun.core.frozen import frozen
 from gpurun.evidence.run import Header, Run, read_record, read_run
 
 
-@dataclass(frozen=True)
+@frozen
 class Home:
     path: Path
 

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import os
-from dataclasses import dataclass
 from pathlib import Path
 
 from gpurun.core.errors import UsageError
+from gpurun.core.frozen import frozen
 from gpurun.core.shipped import shipped
 from gpurun.core.values import suggest
 from gpurun.engine.compile import Request, compile_request
@@ -16,7 +16,7 @@ from gpurun.spec.repository import Repository
 from gpurun.spec.snapshot import is_spec_file
 
 
-@dataclass(frozen=True)
+@frozen
 class Written:
     spec: Path
     files: tuple[Path, ...]

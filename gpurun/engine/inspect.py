@@ -7,19 +7,19 @@ import os
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, suppress
-from dataclasses import dataclass
 from typing import Any
 
 from gpurun.core.digests import read_chunks
 from gpurun.core.errors import EvidenceError, UsageError
 from gpurun.core.files import is_locked
+from gpurun.core.frozen import frozen
 from gpurun.core.records import to_json
 from gpurun.engine.home import Home
 from gpurun.engine.recorder import lock_file
 from gpurun.evidence.run import Header, Run, read_record
 
 
-@dataclass(frozen=True)
+@frozen
 class Listing:
     run_id: str
     name: str
@@ -32,7 +32,7 @@ class Listing:
     attached: bool = False
 
 
-@dataclass(frozen=True)
+@frozen
 class LogPiece:
     phase: str
     attempt: int

@@ -7,11 +7,11 @@ import os
 import threading
 import time
 from collections.abc import Mapping
-from dataclasses import dataclass
 from pathlib import Path
 
 from gpurun.core.errors import UsageError
 from gpurun.core.files import Ballast, append_line, write_atomic
+from gpurun.core.frozen import frozen
 from gpurun.core.receipt import Receipt
 from gpurun.core.records import encode
 from gpurun.engine.bindings import Binding
@@ -20,7 +20,7 @@ from gpurun.evidence.journal import JobRecord, Step
 from gpurun.evidence.run import Run, read_record
 
 
-@dataclass(frozen=True)
+@frozen
 class Local:
     """What a run needs to know of this machine. It is never archived."""
 

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
 from pathlib import Path
 
+from gpurun.core.frozen import frozen
 from gpurun.core.phase import slug
 from gpurun.engine.home import Home
 from gpurun.engine.verify import require_verified
@@ -12,7 +12,7 @@ from gpurun.report.comment import render_comment
 from gpurun.report.page import render_page
 
 
-@dataclass(frozen=True)
+@frozen
 class Report:
     run_id: str
     content: bytes

@@ -6,13 +6,13 @@ import queue
 import threading
 import time
 from collections.abc import Callable, Collection, Mapping
-from dataclasses import dataclass
 from functools import cache, partial
 from pathlib import Path
 
 from gpurun.backends.base import Backend
 from gpurun.core.digests import FileEntry, digest_bytes
 from gpurun.core.errors import BoundError
+from gpurun.core.frozen import frozen
 from gpurun.core.phase import Phase
 from gpurun.core.receipt import Receipt
 from gpurun.engine.budget import Allowance, Batch, Budget
@@ -36,7 +36,7 @@ def job_prefix(home: Home, run_id: str) -> str:
     return f"gr-{home.owner}-{digest_bytes(run_id.encode())[:10]}"
 
 
-@dataclass(frozen=True)
+@frozen
 class _Active:
     dispatch: Dispatch
     #: None: an earlier process started it.

@@ -3,16 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass
 
 from gpurun.core.errors import EXIT_BOUND, EXIT_FAILED, EXIT_INTERRUPTED, EXIT_UNAVAILABLE
+from gpurun.core.frozen import frozen
 from gpurun.engine.dispatch import JobEnd
 from gpurun.evidence.journal import PhaseState, RunStatus
 from gpurun.measure.request import EXIT_UNAVAILABLE as MEASURE_UNAVAILABLE
 from gpurun.plan.model import Plan
 
 
-@dataclass(frozen=True)
+@frozen
 class Verdict:
     status: RunStatus
     exit_code: int

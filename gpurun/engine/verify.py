@@ -5,11 +5,12 @@ from __future__ import annotations
 import os
 import re
 import tempfile
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from gpurun.core.errors import EvidenceError, UnavailableError, UsageError
+from gpurun.core.frozen import frozen
 from gpurun.core.records import decode
 from gpurun.engine.home import Home
 from gpurun.evidence.bag import MAX_RECORD, PROVENANCE, SIGNATURE, Bag, Fault, Keep, describe_faults, read_bag
@@ -35,7 +36,7 @@ _LOG = re.compile(r"phases/[^/]+/attempt-\d+/log(-end)?\.txt")
 _ALWAYS_UNPROVED = "That the measurements happened: samples and logs can be made up along with their hashes."
 
 
-@dataclass(frozen=True)
+@frozen
 class Verification:
     """`ok` is about the evidence: the archive of a failed run verifies too, with `status` failed."""
 

@@ -6,13 +6,13 @@ import hashlib
 import re
 import shutil
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import dataclass
 from itertools import chain
 from pathlib import Path
 from typing import BinaryIO
 
 from gpurun.core.digests import CHUNK, FileEntry, digest_bytes
 from gpurun.core.errors import EvidenceError
+from gpurun.core.frozen import frozen
 from gpurun.evidence.tarball import Member, read_tarball, write_tarball
 
 DECLARATION = "bagit.txt"
@@ -35,7 +35,7 @@ _LINE = re.compile(r"([0-9a-f]{64})  (.+)")
 Keep = Callable[[str, int], int | None]
 
 
-@dataclass(frozen=True)
+@frozen
 class Fault:
     """Something that does not hold. `file` is a path in the bag, or the archive's own name."""
 
@@ -51,7 +51,7 @@ def describe_faults(faults: Iterable[Fault], most: int = 10) -> str:
     return "\n".join(lines[:most] + ([f"  and {len(lines) - most} more"] if len(lines) > most else []))
 
 
-@dataclass(frozen=True)
+@frozen
 class Bag:
     #: The top folder.
     name: str

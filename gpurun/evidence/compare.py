@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import field
 from typing import Any
 
 from gpurun.core.digests import digest_bytes
 from gpurun.core.errors import EvidenceError, UsageError
+from gpurun.core.frozen import frozen
 from gpurun.core.receipt import Receipt
 from gpurun.core.records import canonical
 from gpurun.core.samples import SAMPLES_FILE, Samples, case_label
@@ -20,7 +21,7 @@ from gpurun.evidence.run import Run, parse_record
 GPU_MARGIN, CPU_MARGIN = 0.02, 0.05
 
 
-@dataclass(frozen=True)
+@frozen
 class Change:
     """One variant on one case. `speedup` is the first run's time over the second's."""
 
@@ -39,7 +40,7 @@ class Change:
     checked: bool
 
 
-@dataclass(frozen=True)
+@frozen
 class Comparison:
     a: str
     b: str
@@ -53,7 +54,7 @@ class Comparison:
     notes: tuple[str, ...] = ()
 
 
-@dataclass(frozen=True)
+@frozen
 class _Case:
     case: Mapping[str, Any]
     #: By variant, then by process.
@@ -62,7 +63,7 @@ class _Case:
     bytes: float | None = None
 
 
-@dataclass(frozen=True)
+@frozen
 class _Timed:
     """One phase's samples, whether a benchmark's or a `run` phase's own."""
 

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import field, replace
 from typing import Literal
 
+from gpurun.core.frozen import frozen
 from gpurun.core.offer import Offer
 from gpurun.core.receipt import Outcome, Receipt
 
@@ -13,7 +14,7 @@ RunStatus = Literal["running", "complete", "failed", "stopped"]
 PhaseStatus = Literal["pending", "running"] | Outcome
 
 
-@dataclass(frozen=True)
+@frozen
 class JobRecord:
     name: str
     backend: str
@@ -30,7 +31,7 @@ class JobRecord:
     detail: str | None = None
 
 
-@dataclass(frozen=True)
+@frozen
 class Step:
     """
     job       a job's record, new or changed
@@ -54,7 +55,7 @@ class Step:
     version: int = 1
 
 
-@dataclass(frozen=True)
+@frozen
 class PhaseState:
     status: PhaseStatus = "pending"
     reason: str | None = None

@@ -4,22 +4,22 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
 from gpurun.core.errors import EvidenceError
 from gpurun.core.files import append_line, locked, whole_lines
+from gpurun.core.frozen import frozen
 from gpurun.core.records import decode, encode, from_json
 
 
-@dataclass(frozen=True)
+@frozen
 class Spend:
     cost: float = 0.0
     gpu_seconds: float = 0.0
 
 
-@dataclass(frozen=True)
+@frozen
 class Entry:
     """A job's settlement replaces its reservation; until then the reservation counts in full."""
 

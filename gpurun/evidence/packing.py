@@ -6,12 +6,13 @@ import os
 import re
 import unicodedata
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import field, replace
 from pathlib import Path
 from typing import Literal
 
 from gpurun.core.digests import FileEntry, describe_file, digest_bytes
 from gpurun.core.files import inside, write_atomic
+from gpurun.core.frozen import frozen
 from gpurun.core.receipt import Receipt
 from gpurun.core.records import encode
 from gpurun.evidence.bag import UNLISTABLE
@@ -30,7 +31,7 @@ METRICS, SAMPLES = RAW_RECORDS = ("metrics.json", "samples.json")
 Reason = Literal["withheld", "remote", "excluded", "limit"]
 
 
-@dataclass(frozen=True)
+@frozen
 class Omission:
     path: str
     sha256: str
@@ -38,7 +39,7 @@ class Omission:
     reason: Reason
 
 
-@dataclass(frozen=True)
+@frozen
 class Packing:
     """How an archive's `data/` differs from the run's folder. Paths are those of the run's folder."""
 
@@ -50,7 +51,7 @@ class Packing:
     version: int = 1
 
 
-@dataclass(frozen=True)
+@frozen
 class Listed:
     """A file that the plan or a receipt vouches for, by its path in the run's folder."""
 

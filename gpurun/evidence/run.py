@@ -15,12 +15,13 @@ private/                       this machine's own notes; never archived
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import field
 from pathlib import Path
 from typing import TypeVar
 
 from gpurun.core.errors import EvidenceError
 from gpurun.core.files import inside, whole_lines
+from gpurun.core.frozen import frozen
 from gpurun.core.receipt import Machine, Receipt, attempt_folder
 from gpurun.core.records import decode, from_json
 from gpurun.evidence.journal import JobRecord, PhaseState, RunStatus, Step
@@ -31,7 +32,7 @@ T = TypeVar("T")
 FORMAT_VERSION = 1
 
 
-@dataclass(frozen=True)
+@frozen
 class Parent:
     run_id: str
     #: The digest of its source manifest, and of its plan.
@@ -39,13 +40,13 @@ class Parent:
     plan: str
 
 
-@dataclass(frozen=True)
+@frozen
 class GitState:
     commit: str | None
     clean: bool
 
 
-@dataclass(frozen=True)
+@frozen
 class Header:
     run_id: str
     name: str
@@ -61,7 +62,7 @@ class Header:
     version: int = 1
 
 
-@dataclass(frozen=True)
+@frozen
 class Run:
     dir: Path
     header: Header

@@ -6,19 +6,19 @@ import re
 import shutil
 import subprocess
 from collections.abc import Iterator
-from dataclasses import dataclass
 from pathlib import Path
 
 from gpurun.core.digests import digest_bytes
 from gpurun.core.errors import EvidenceError, UnavailableError, UsageError
 from gpurun.core.files import replacing
+from gpurun.core.frozen import frozen
 from gpurun.evidence.bag import SIGNATURE, TAG_MANIFEST, Bag
 from gpurun.evidence.tarball import Member, read_tarball, write_tarball
 
 NAMESPACE = "gpurun-evidence"
 
 
-@dataclass(frozen=True)
+@frozen
 class Signer:
     fingerprint: str
     #: The name that the list of trusted signers gives the key. None: no list was asked.

@@ -9,12 +9,12 @@ import zlib
 from collections import deque
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
-from dataclasses import dataclass
 from itertools import chain, islice
 from typing import BinaryIO
 
 from gpurun.core.digests import CHUNK
 from gpurun.core.errors import EvidenceError
+from gpurun.core.frozen import frozen
 
 MAX_MEMBERS = 1_000_000
 MAX_BYTES = 1 << 40
@@ -27,7 +27,7 @@ _GZIP_HEADER = b"\x1f\x8b\x08\x00\x00\x00\x00\x00\x00\xff"
 _LAST_DEFLATE_BLOCK = b"\x03\x00"
 
 
-@dataclass(frozen=True)
+@frozen
 class Member:
     name: str
     size: int

@@ -7,8 +7,9 @@ leaves `metrics.json` and its raw records in `$GPURUN_OUT`, also when it fails.
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import field
 
+from gpurun.core.frozen import frozen
 from gpurun.core.phase import Kind, Measure
 
 #: Exit codes. The last line of the log then gives the reason in one sentence.
@@ -16,7 +17,7 @@ EXIT_ORACLE_FAILED = 70
 EXIT_UNAVAILABLE = 69
 
 
-@dataclass(frozen=True)
+@frozen
 class Request:
     kind: Kind
     #: With `cases` rendered but not expanded, and without the variants whose `when` is false.

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import field, replace
 from typing import Any
 
+from gpurun.core.frozen import frozen
 from gpurun.core.phase import Expectation, Phase
 from gpurun.core.records import encode
 from gpurun.core.tolerances import DEFAULT_RTOL
@@ -16,7 +17,7 @@ from gpurun.plan.outline import Facts, phase_facts, plan_facts, point
 from gpurun.plan.saved import recipe_of, tree_changes
 
 
-@dataclass(frozen=True)
+@frozen
 class Change:
     """Values are in seconds, bytes and dollars; None is unset. For a set: what left, and what came."""
 
@@ -29,7 +30,7 @@ class Change:
     phases: tuple[str, ...] = ()
 
 
-@dataclass(frozen=True)
+@frozen
 class SourceChange:
     path: str
     #: `added`, `removed` or `changed`.
@@ -38,7 +39,7 @@ class SourceChange:
     holds: tuple[str, ...] = ()
 
 
-@dataclass(frozen=True)
+@frozen
 class Diff:
     name: str
     #: `added`, `deleted`, `changed`, `same`, or `invalid` if the new side does not compile.

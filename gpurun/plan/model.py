@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import field
 from pathlib import Path
 from typing import Any
 
 from gpurun.core.digests import FileEntry
+from gpurun.core.frozen import frozen
 from gpurun.core.offer import Offer
 from gpurun.core.phase import Hardware, Image, Phase
 from gpurun.core.records import TRANSIENT
@@ -15,13 +16,13 @@ from gpurun.core.records import TRANSIENT
 DEFAULT_PARALLEL = 4
 
 
-@dataclass(frozen=True)
+@frozen
 class Total:
     cost: float | None = None
     gpu_time: float | None = None
 
 
-@dataclass(frozen=True)
+@frozen
 class Bounds:
     cost: float | None = None
     gpu_time: float | None = None
@@ -31,7 +32,7 @@ class Bounds:
     total: Total = Total()
 
 
-@dataclass(frozen=True)
+@frozen
 class EvidencePolicy:
     limit: int | None = None
     #: Patterns in gitignore's syntax, over `PHASE/FILE`.
@@ -41,7 +42,7 @@ class EvidencePolicy:
     clean_git: bool = False
 
 
-@dataclass(frozen=True)
+@frozen
 class Tree:
     """Files sorted by path, and their `digest_tree`."""
 
@@ -49,7 +50,7 @@ class Tree:
     files: tuple[FileEntry, ...]
 
 
-@dataclass(frozen=True)
+@frozen
 class Input:
     """A folder, or a single file, whose tree then holds just its name."""
 
@@ -57,7 +58,7 @@ class Input:
     folder: bool
 
 
-@dataclass(frozen=True)
+@frozen
 class BackendChoice:
     type: str
     #: As the spec states them. Account settings bind at apply and stay outside the digest.
@@ -66,7 +67,7 @@ class BackendChoice:
     account: tuple[str, ...] = ()
 
 
-@dataclass(frozen=True)
+@frozen
 class WorstCase:
     """One attempt at every phase, run to its timeout. Phases with no timeout count as nothing."""
 
@@ -77,7 +78,7 @@ class WorstCase:
     open_ended: bool = False
 
 
-@dataclass(frozen=True)
+@frozen
 class PlannedJob:
     """Phases that run in this order on one machine. It starts once their needs elsewhere have ended."""
 
@@ -90,7 +91,7 @@ class PlannedJob:
     worst: WorstCase
 
 
-@dataclass(frozen=True)
+@frozen
 class Origin:
     """Where a plan came from on this machine. No part of its digest."""
 
@@ -102,7 +103,7 @@ class Origin:
     notices: tuple[str, ...] = ()
 
 
-@dataclass(frozen=True)
+@frozen
 class Plan:
     name: str
     description: str

@@ -5,11 +5,12 @@ from __future__ import annotations
 import json
 import os
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import field
 from pathlib import Path
 from typing import Any, TypeVar
 
 from gpurun.core.errors import UsageError
+from gpurun.core.frozen import frozen
 from gpurun.core.records import decode, encode, from_json, to_json
 from gpurun.plan.digest import stored_digest
 from gpurun.plan.model import Plan, Tree
@@ -37,7 +38,7 @@ def _json(raw: bytes, source: str) -> Any:
         raise UsageError(f"{source} is damaged: {error}") from None
 
 
-@dataclass(frozen=True)
+@frozen
 class Recipe:
     """The index of a stored spec."""
 
@@ -78,7 +79,7 @@ def recipe_of(plan: Plan) -> Recipe:
     return Recipe.unpack(plan.origin.spec_files, plan.name)[0]
 
 
-@dataclass(frozen=True)
+@frozen
 class _Envelope:
     #: From the saved plan's own folder, and as it was: the plan may move with its workdir or without.
     workdir: str
@@ -87,7 +88,7 @@ class _Envelope:
     version: int = 1
 
 
-@dataclass(frozen=True)
+@frozen
 class SavedPlan:
     plan: Plan
     workdir: Path

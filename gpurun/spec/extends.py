@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Protocol
 
 from gpurun.core.errors import Problem
+from gpurun.core.frozen import frozen
 from gpurun.spec.nodes import Document, Node, Problems
 from gpurun.spec.parsing import MAX_BYTES, parse, read_limited
 from gpurun.spec.repository import Repository
@@ -29,7 +30,7 @@ class Shelf(Protocol):
         """The key of the file that `key` names in its `extends`."""
 
 
-@dataclass(frozen=True)
+@frozen
 class DiskShelf:
     """Keys are real paths."""
 
@@ -51,7 +52,7 @@ class DiskShelf:
         return str(path)
 
 
-@dataclass(frozen=True)
+@frozen
 class StoredShelf:
     """Copies of spec files under names of their own, with what each one's `extends` led to."""
 

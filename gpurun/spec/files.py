@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import os
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from pathlib import Path
 
 from gpurun.core.digests import FileEntry, describe_file
 from gpurun.core.expressions import Budget
+from gpurun.core.frozen import frozen
 from gpurun.core.values import suggest
 from gpurun.spec.model import Spec
 from gpurun.spec.nodes import Problems
@@ -18,7 +18,7 @@ from gpurun.spec.resources import inner_path
 from gpurun.spec.snapshot import Snapshot, SourceError, Walk, take_snapshot
 
 
-@dataclass(frozen=True)
+@frozen
 class InputFiles:
     path: Path
     folder: bool

@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass
 from typing import Any
 
+from gpurun.core.frozen import frozen
 from gpurun.core.phase import Hardware, Image, Phase
 from gpurun.spec.nodes import Node
 from gpurun.spec.params import Params
 
 
-@dataclass(frozen=True)
+@frozen
 class Spec:
     name: str
     description: str

@@ -47,7 +47,7 @@ def check_names(source: str, shape: Shape) -> None:
     for path in parse(source).references:
         level: Any = shape
         for depth, key in enumerate(path):
-            if not isinstance(level, Mapping):
+            if type(level) is not dict and not isinstance(level, Mapping):
                 break
             if depth == 1 and path[0] == "phases":
                 key = key.partition("[")[0]

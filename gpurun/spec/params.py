@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from gpurun.core.errors import ExpressionError, Problem, SpecError
+from gpurun.core.frozen import frozen
 from gpurun.core.values import as_text, brief, suggest
 from gpurun.spec import scalars
 from gpurun.spec.graph import CycleError, in_order
@@ -26,7 +27,7 @@ _STAND_INS = {
 _UNITS = {"duration": "s", "size": "B"}
 
 
-@dataclass(frozen=True)
+@frozen
 class Params:
     values: Mapping[str, Any]
     #: Those that are a `duration` (seconds) or a `size` (bytes).

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import field, replace
 from typing import Any
 
 from gpurun.core import templates
 from gpurun.core.errors import ExpressionError, UsageError
 from gpurun.core.expressions import Budget, Scope
+from gpurun.core.frozen import frozen
 from gpurun.core.shell import prerender_script
 from gpurun.core.templates import OPEN, split
 from gpurun.core.units import parse_duration, parse_money, parse_size
@@ -42,7 +43,7 @@ _WORDS = {
 }
 
 
-@dataclass(frozen=True)
+@frozen
 class Reader:
     problems: Problems
     budget: Budget

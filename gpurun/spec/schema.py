@@ -48,6 +48,7 @@ class Rule:
         self.schema = schema
         #: Its name in `$defs`. The reader knows some of those, such as `duration`, by name.
         self.name = name
+        self._by_key: dict[str, Rule] = {}
 
     @cached_property
     def options(self) -> tuple[Rule, ...]:
@@ -108,7 +109,10 @@ class Rule:
         return self.others
 
     def __getitem__(self, key: str) -> Rule:
-        return next(rule for option in self.options if "object" in option.types and (rule := option.of(key)))
+        if key not in self._by_key:
+            maps = (option for option in self.options if "object" in option.types)
+            self._by_key[key] = next(rule for option in maps if (rule := option.of(key)))
+        return self._by_key[key]
 
     def complaints(self, value: Any) -> Iterator[str]:
         """What is wrong with a value of the right type, each to finish "NAME …"."""

@@ -12,6 +12,7 @@ from itertools import accumulate, takewhile
 from pathlib import Path
 
 from gpurun.core.digests import CHUNK, FileEntry
+from gpurun.core.frozen import frozen
 from gpurun.core.units import format_size
 from gpurun.spec.extends import SPEC_SUFFIXES
 from gpurun.spec.parsing import MAX_BYTES, encoding_of
@@ -42,7 +43,7 @@ class SourceError(Exception):
         self.hint, self.entry = hint, entry
 
 
-@dataclass(frozen=True)
+@frozen
 class Snapshot:
     files: tuple[FileEntry, ...]
     #: By reason.

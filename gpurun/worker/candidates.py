@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 from gpurun.core.digests import digest_json
+from gpurun.core.frozen import frozen
 
 PARALLELISM_DEFAULTS = {
     "tp_degree": 1, "ep_degree": 1, "dp_degree": 1, "device_batch_size": 1, "grad_accum_steps": 1,
@@ -17,7 +17,7 @@ _BATCH_KEYS = ("device_batch_size", "batch_size", "batch")
 Record = Mapping[str, Any]
 
 
-@dataclass(frozen=True)
+@frozen
 class Shape:
     #: As the spec gives it.
     candidate: Mapping[str, Any]

@@ -8,15 +8,15 @@ import signal
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
 
+from gpurun.core.frozen import frozen
 from gpurun.worker.job import BILLED_SINCE_VARIABLE, GRACE, TIME_LIMIT, Job
 
 #: Ending processes takes a moment, and that moment has to fit the GPU allowance too.
 _GPU_MARGIN = 0.1
 
 
-@dataclass(frozen=True)
+@frozen
 class Limit:
     """Seconds from now until TERM and until KILL, and the bound behind them, if not the timeout."""
 

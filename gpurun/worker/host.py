@@ -14,12 +14,12 @@ import threading
 import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
 from gpurun.core.errors import UnavailableError
 from gpurun.core.files import is_locked
+from gpurun.core.frozen import frozen
 from gpurun.worker import processes
 from gpurun.worker.job import GRACE, MANIFEST_FILE, SECRETS_VARIABLE, WORKER_LOG
 
@@ -31,7 +31,7 @@ _ALIVE_VARIABLE = "GPURUN_ALIVE_FD"
 _PUBLISHING = 60.0
 
 
-@dataclass(frozen=True)
+@frozen
 class HostStatus:
     """The fields of a backend's `Status` that a host can tell."""
 

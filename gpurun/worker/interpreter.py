@@ -10,11 +10,12 @@ import shutil
 import subprocess
 import sys
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 
 from gpurun.core.digests import digest_json
 from gpurun.core.files import remove_tree
+from gpurun.core.frozen import frozen
 from gpurun.core.phase import Image
 from gpurun.worker.boot import cache_folder
 from gpurun.worker.locks import try_lock
@@ -22,7 +23,7 @@ from gpurun.worker.locks import try_lock
 _PROBE = "import json, sys; print(json.dumps([sys.executable, sys.version.split()[0], sys.path[1:]]))"
 
 
-@dataclass(frozen=True)
+@frozen
 class Interpreter:
     executable: str
     version: str
@@ -53,7 +54,7 @@ class Interpreter:
         return [str(shims), *([str(programs)] if (programs.parent / "pyvenv.cfg").exists() else [])]
 
 
-@dataclass(frozen=True)
+@frozen
 class Installer:
     """What building an environment needs from the job."""
 

@@ -3,16 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 from gpurun.core.expressions import evaluate
+from gpurun.core.frozen import frozen
 from gpurun.core.phase import Measure, Phase, Variant
 from gpurun.core.shell import render_script
 from gpurun.core.templates import render, render_argv, render_text
 
 
-@dataclass(frozen=True)
+@frozen
 class Invocation:
     env: Mapping[str, str]
     #: For a `run` phase.

@@ -16,10 +16,11 @@ and runs `command(…)` there. TERM asks the worker to end its phase, publish an
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import field
 from typing import Any, Literal, TypeVar
 
 from gpurun.core.digests import FileEntry, digest_bytes
+from gpurun.core.frozen import frozen
 from gpurun.core.offer import Offer
 from gpurun.core.phase import Hardware, Image, Phase
 from gpurun.core.receipt import Machine, Receipt
@@ -45,7 +46,7 @@ GRACE = 5.0
 TIME_LIMIT = "time_limit"
 
 
-@dataclass(frozen=True)
+@frozen
 class Need:
     """A phase that has ended, as those that need it see it. Its outputs are blobs."""
 
@@ -57,7 +58,7 @@ class Need:
     outputs: tuple[FileEntry, ...]
 
 
-@dataclass(frozen=True)
+@frozen
 class CacheEntry:
     """An earlier complete result. The worker decides whether it fits, since only it sees the machine."""
 
@@ -69,7 +70,7 @@ class CacheEntry:
     version: int = 1
 
 
-@dataclass(frozen=True)
+@frozen
 class Task:
     phase: Phase
     first_attempt: int = 1
@@ -77,13 +78,13 @@ class Task:
     cache: tuple[CacheEntry, ...] = ()
 
 
-@dataclass(frozen=True)
+@frozen
 class JobInput:
     files: tuple[FileEntry, ...]
     folder: bool
 
 
-@dataclass(frozen=True)
+@frozen
 class Job:
     #: At most 40 of `[a-z0-9-]`, starting with a letter, and never used twice.
     name: str
@@ -119,7 +120,7 @@ class Job:
     version: int = 1
 
 
-@dataclass(frozen=True)
+@frozen
 class Event:
     """One line of `events.jsonl`."""
 
@@ -132,7 +133,7 @@ class Event:
     receipt: Receipt | None = None
 
 
-@dataclass(frozen=True)
+@frozen
 class Manifest:
     """The worker's last word. `events` is the SHA-256 of `events.jsonl`, whose receipts list all else."""
 

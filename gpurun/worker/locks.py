@@ -6,10 +6,10 @@ import fcntl
 import os
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass
 from pathlib import Path
 
 from gpurun.core.errors import UnavailableError
+from gpurun.core.frozen import frozen
 from gpurun.core.receipt import Gpu
 from gpurun.worker.gpus import users
 
@@ -17,7 +17,7 @@ from gpurun.worker.gpus import users
 LOCK_FOLDER = "/tmp/gpurun-locks"
 
 
-@dataclass(frozen=True)
+@frozen
 class Lease:
     gpus: tuple[Gpu, ...] = ()
     descriptors: tuple[int, ...] = ()

@@ -6,18 +6,18 @@ import hashlib
 import os
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
-from dataclasses import dataclass
 from pathlib import Path
 
 from gpurun.core.digests import CHUNK, FileEntry
 from gpurun.core.files import DigestMismatch, inside, remove_tree
+from gpurun.core.frozen import frozen
 
 #: Files get this modification time, so that any write shows however coarse the clock. It is
 #: after 1980, the earliest that a zip file or a wheel can record.
 _LONG_AGO = 10**18
 
 
-@dataclass(frozen=True)
+@frozen
 class Origin:
     """Where a file's bytes are: in `source`, from `offset` on."""
 

@@ -10,12 +10,13 @@ import shutil
 import stat
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import field
 from pathlib import Path
 from typing import Any
 
 from gpurun.core.digests import FileEntry, describe_file
 from gpurun.core.files import remove_tree
+from gpurun.core.frozen import frozen
 from gpurun.core.units import format_size
 from gpurun.worker.secrets import Masker
 
@@ -24,7 +25,7 @@ METRICS_LIMIT = 16 << 20
 _METRICS_DEPTH = 50
 
 
-@dataclass(frozen=True)
+@frozen
 class Outputs:
     files: tuple[FileEntry, ...] = ()
     withheld: tuple[str, ...] = ()

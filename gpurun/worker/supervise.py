@@ -14,6 +14,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
+from gpurun.core.frozen import frozen
 from gpurun.worker import processes
 from gpurun.worker.clock import Clock, Limit
 from gpurun.worker.job import GRACE
@@ -26,7 +27,7 @@ _TICK = 0.1
 _STRAGGLERS = 1.0
 
 
-@dataclass(frozen=True)
+@frozen
 class Command:
     argv: Sequence[str]
     cwd: Path
@@ -39,7 +40,7 @@ class Command:
     overflows: Callable[[], bool] = lambda: False
 
 
-@dataclass(frozen=True)
+@frozen
 class Ending:
     #: Negative for a signal, as in `subprocess`.
     code: int

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import os
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
 from gpurun.core.files import inside, remove_tree
+from gpurun.core.frozen import frozen
 from gpurun.core.phase import Phase, slug
 from gpurun.core.receipt import Receipt
 from gpurun.core.records import encode
@@ -17,7 +17,7 @@ from gpurun.worker.job import Job, Need
 from gpurun.worker.mirror import Mirror, Origin
 
 
-@dataclass(frozen=True)
+@frozen
 class _Ended:
     need: Need
     #: Where its outputs are, if it ran in this job. Otherwise they are blobs.

@@ -8,7 +8,7 @@ import threading
 import time
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any, ClassVar
@@ -33,6 +33,7 @@ from gpurun.backends.gcp.builds import Registry
 from gpurun.backends.gcp.files import Files
 from gpurun.backends.gcp.storage import Bucket
 from gpurun.core.errors import GpurunError, Interrupted, NoCapacityError, TransientError, UnavailableError
+from gpurun.core.frozen import frozen
 from gpurun.core.phase import slug
 from gpurun.core.records import encode
 from gpurun.worker.job import GRACE, JOB_FILE, Job, command
@@ -48,7 +49,7 @@ class NameTaken(Exception):
     """Something that is not this job's has the name that it asked for."""
 
 
-@dataclass(frozen=True)
+@frozen
 class Request:
     """A machine to ask for."""
 

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass
 
 from gpurun.backends.base import Settings
 from gpurun.backends.gcp.api import Api, Json
 from gpurun.backends.gcp.storage import Bucket
 from gpurun.core.errors import Interrupted, UnavailableError
+from gpurun.core.frozen import frozen
 from gpurun.core.text import log_line
 
 #: Seconds that a build may wait for a builder, and may take.
@@ -19,7 +19,7 @@ _GOING = ("STATUS_UNKNOWN", "PENDING", "QUEUED", "WORKING")
 _PACKAGE = "image"
 
 
-@dataclass(frozen=True)
+@frozen
 class Registry:
     api: Api
     bucket: Bucket

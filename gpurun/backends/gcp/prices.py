@@ -5,7 +5,7 @@ The figures are second-hand copies of Google's lists for us-central1. `price_per
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from gpurun.core.frozen import frozen
 
 #: Where only a list's year or month is known, its first day.
 COMPUTE_DATE = "2026-01-01"
@@ -26,7 +26,7 @@ CLOUD_RUN_GIB = 0.000002 * 3600
 LEAST_BILLED = 60.0
 
 
-@dataclass(frozen=True)
+@frozen
 class MachineType:
     name: str
     gpu: str | None
@@ -62,7 +62,7 @@ MACHINE_TYPES = (
 )
 
 
-@dataclass(frozen=True)
+@frozen
 class TpuFamily:
     chip_price: float
     runtime: str

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from gpurun.backends.modal import prices
 from gpurun.core.errors import UsageError
+from gpurun.core.frozen import frozen
 from gpurun.core.gpus import ANY, NONE, satisfies
 from gpurun.core.offer import Offer
 from gpurun.core.phase import Hardware
@@ -28,7 +29,7 @@ BUILD = 600.0
 CHEAP_CARDS = ("L4", "T4")
 
 
-@dataclass(frozen=True)
+@frozen
 class Size:
     """Both the request and the limit: Modal bills for use above a request, so only a limit bounds cost."""
 

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from gpurun.core.frozen import frozen
 
 DATE = "2026-12-01"
 
 
-@dataclass(frozen=True)
+@frozen
 class Card:
     #: What to ask Modal for. A plain `H100` or `A100` may be upgraded to another card.
     request: str

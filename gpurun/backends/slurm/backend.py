@@ -13,7 +13,7 @@ import sys
 import threading
 import time
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from shlex import join, quote
 from typing import Any, ClassVar
 
@@ -23,6 +23,7 @@ from gpurun.backends.hostfiles import Check, HostBackend
 from gpurun.backends.shells import ScriptFailed, Shell, SshShell
 from gpurun.backends.slurm import request
 from gpurun.core.errors import NoCapacityError, TransientError, UnavailableError, UsageError
+from gpurun.core.frozen import frozen
 from gpurun.core.offer import Offer
 from gpurun.core.phase import Hardware
 from gpurun.core.records import encode
@@ -67,7 +68,7 @@ _ENDINGS: Mapping[str, Status] = {
 _FILE_LAG = 60.0
 
 
-@dataclass(frozen=True)
+@frozen
 class _Row:
     """A job as `squeue` shows it."""
 

@@ -9,7 +9,7 @@ from dataclasses import replace
 from shlex import join, quote
 from typing import Any
 
-from gpurun.backends.local import host_offer
+from gpurun.backends.host_offers import host_offer
 from gpurun.core.errors import UsageError
 from gpurun.core.gpus import ANY, NONE, satisfies, short_name
 from gpurun.core.offer import Offer

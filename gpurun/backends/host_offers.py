@@ -1,0 +1,39 @@
+"""What the backends that run on somebody's own machines offer. Planning needs no more of them."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+from gpurun.core.errors import UsageError
+from gpurun.core.gpus import NONE
+from gpurun.core.offer import Offer
+from gpurun.core.phase import Hardware
+
+CONTAINER_OPTIONS: Mapping[str, Mapping[str, Any]] = {
+    "container": {"enum": ["docker", "podman"], "description": "Run phases in the spec's image."},
+    "container_args": {
+        "type": "array",
+        "items": {"type": "string"},
+        "description": "Further arguments for `docker run` or `podman run`.",
+    },
+}
+
+
+def host_offer(machine: str, hardware: Hardware) -> Offer:
+    """A machine that is there already, on which the worker picks and locks the GPUs."""
+    if hardware.tpu and not hardware.gpu:
+        raise UsageError(f"{machine} offers no TPU", remedy="Use a backend of type `tpu`.")
+    uses_gpu = bool(hardware.gpu) and hardware.gpu[0] != NONE
+    gpus = max(hardware.gpus, 1) if uses_gpu else 0
+    return Offer(machine, gpus=gpus, startup=0.5, teardown=0.5, build=300.0, on_host=True)
+
+
+def with_container(offer: Offer, options: Mapping[str, Any]) -> Offer:
+    """A host's offer, as these options make it. An image is built before the job, while no GPU is held."""
+    if options.get("container"):
+        return replace(offer, on_host=False, startup=5.0, build=0.0, remote_build=600.0)
+    if options.get("container_args"):
+        raise UsageError("`container_args` has no effect without `container`")
+    return offer

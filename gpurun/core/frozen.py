@@ -1,0 +1,63 @@
+"""Frozen dataclasses that cost little to define.
+
+`dataclass(frozen=True)` compiles six methods for each class, which was a quarter of a small command's time.
+These classes are real dataclasses, for `fields` and `replace`, but their methods are written once.
+"""
+
+from __future__ import annotations
+
+from dataclasses import MISSING, FrozenInstanceError, dataclass, field, fields
+from typing import TYPE_CHECKING, Any, NoReturn, TypeVar
+
+T = TypeVar("T")
+
+if TYPE_CHECKING:
+    from typing_extensions import dataclass_transform
+else:  # It only informs type checkers, and a target's Python 3.10 lacks it.
+
+    def dataclass_transform(**_):
+        return lambda function: function
+
+
+def _refuse(self: object, name: str, *_: object) -> NoReturn:
+    raise FrozenInstanceError(f"cannot change {type(self).__name__}.{name}")
+
+
+@dataclass_transform(frozen_default=True, field_specifiers=(field,))
+def frozen(cls: type[T]) -> type[T]:
+    """As `dataclass(frozen=True)`, but it calls no `__post_init__`, and replaces a class's own `__eq__`."""
+    cls.__doc__ = cls.__doc__ or cls.__name__  # Or `dataclass` would work one out, slowly.
+    made: Any = dataclass(init=False, repr=False, eq=False)(cls)
+    own = fields(made)
+    names = dict.fromkeys(one.name for one in own)
+    defaults = {one.name: one.default for one in own if one.default is not MISSING}
+    factories = [(one.name, one.default_factory) for one in own if one.default_factory is not MISSING]
+
+    def initialise(self: object, /, *positional: Any, **given: Any) -> None:
+        count = len(positional) + len(given)
+        given.update(zip(names, positional, strict=False))
+        values = self.__dict__
+        values.update(defaults)
+        values.update(given)
+        for name, factory in factories:
+            if name not in given:
+                values[name] = factory()
+        if values.keys() != names.keys():
+            wrong = ", ".join(sorted(values.keys() ^ names.keys()))
+            raise TypeError(f"{cls.__name__} has missing or unknown fields: {wrong}")
+        if len(given) != count:
+            raise TypeError(f"{cls.__name__} was given too many values, or one twice")
+
+    def compared(self: object) -> tuple[Any, ...]:
+        return tuple([getattr(self, one.name) for one in own if one.compare])
+
+    def describe(self: object) -> str:
+        shown = (f"{one.name}={getattr(self, one.name)!r}" for one in own if one.repr)
+        return f"{type(self).__qualname__}({', '.join(shown)})"
+
+    made.__init__, made.__repr__ = initialise, describe
+    made.__eq__ = lambda a, b: compared(a) == compared(b) if type(a) is type(b) else NotImplemented
+    made.__hash__ = lambda self: hash(compared(self))
+    made.__setattr__ = made.__delattr__ = _refuse
+    made.__dataclass_params__.frozen = True
+    return cls

@@ -25,7 +25,7 @@ def _load_the_ending() -> None:
 
 class _Lines(Observer):
     def __init__(self) -> None:
-        self._lock = threading.Lock()
+        self._lock, self._first = threading.Lock(), threading.Lock()
         self._told: set[str] = set()
 
     def write(self, text: str) -> None:
@@ -35,7 +35,11 @@ class _Lines(Observer):
 
     def began(self, run_id: str, plan: Plan, folder: Path) -> None:
         self.write(f"Run {run_id} of {plan.name}")
-        threading.Timer(0.02, _load_the_ending).start()
+
+    def waiting(self) -> None:
+        # A moment later, or the imports would hold up the jobs that are starting beside this one.
+        if self._first.acquire(blocking=False):
+            threading.Timer(0.02, _load_the_ending).start()
 
     def changed(self, phase: str, state: PhaseState) -> None:
         self.write(f"{phase}: {describe_change(state)}")

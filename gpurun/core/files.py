@@ -159,6 +159,9 @@ class Ballast:
 
 def link_or_copy(source: Path, target: Path) -> None:
     """Make `target` another name for `source`, or a copy where that cannot be."""
+    with suppress(OSError):
+        os.link(source, target)
+        return
     if os.path.lexists(target) and target.samefile(source):
         return
     target.parent.mkdir(parents=True, exist_ok=True)

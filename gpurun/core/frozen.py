@@ -29,21 +29,23 @@ def frozen(cls: type[T]) -> type[T]:
     cls.__doc__ = cls.__doc__ or cls.__name__  # Or `dataclass` would work one out, slowly.
     made: Any = dataclass(init=False, repr=False, eq=False)(cls)
     own = fields(made)
-    names = dict.fromkeys(one.name for one in own)
+    names = [one.name for one in own]
+    known = frozenset(names)
     defaults = {one.name: one.default for one in own if one.default is not MISSING}
     factories = [(one.name, one.default_factory) for one in own if one.default_factory is not MISSING]
 
     def initialise(self: object, /, *positional: Any, **given: Any) -> None:
         count = len(positional) + len(given)
-        given.update(zip(names, positional, strict=False))
+        if positional:
+            given.update(zip(names, positional, strict=False))
         values = self.__dict__
         values.update(defaults)
         values.update(given)
         for name, factory in factories:
             if name not in given:
                 values[name] = factory()
-        if values.keys() != names.keys():
-            wrong = ", ".join(sorted(values.keys() ^ names.keys()))
+        if len(values) != len(names) or not known.issuperset(given):
+            wrong = ", ".join(sorted(known.symmetric_difference(values)))
             raise TypeError(f"{cls.__name__} has missing or unknown fields: {wrong}")
         if len(given) != count:
             raise TypeError(f"{cls.__name__} was given too many values, or one twice")

@@ -9,6 +9,7 @@ from __future__ import annotations
 import re
 from collections.abc import Mapping
 from dataclasses import field
+from functools import lru_cache
 from typing import Any, Literal
 
 from gpurun.core.digests import digest_bytes
@@ -140,6 +141,7 @@ class Phase:
     cache: bool = False
 
 
+@lru_cache(maxsize=4096)
 def slug(name: str) -> str:
     """A folder name for a phase that is safe everywhere, case-blind file systems included."""
     if re.fullmatch(r"[a-z0-9_][a-z0-9_-]{0,63}", name):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import hashlib
+import os
 import threading
 import time
 from collections.abc import Callable
@@ -173,12 +174,10 @@ class Collector:
         """Returns the outputs that stay with the backend."""
         home = self._recorder.folder / receipt.folder
         if receipt.log is not None:
-            followed = (home / "log.txt").is_file() and describe_file(
-                home / "log.txt", "log.txt"
-            ) == receipt.log
-            if not followed:
-                fetch(self._backend, self._name, f"{receipt.folder}/log.txt", receipt.log, home / "log.txt")
-            (home / "out").mkdir(exist_ok=True)
+            os.makedirs(home / "out", exist_ok=True)
+            log = home / "log.txt"
+            if not log.is_file() or describe_file(log, log.name) != receipt.log:
+                fetch(self._backend, self._name, f"{receipt.folder}/log.txt", receipt.log, log)
         remote = []
         for file in sorted(receipt.outputs, key=lambda file: (file.path not in _ALWAYS, file.size)):
             path, target = f"{receipt.folder}/out/{file.path}", inside(home / "out", file.path)

@@ -89,6 +89,7 @@ class Dispatch:
             self._start(self._with_deadline(job, wall_deadline), secrets)
         except Exception as error:
             return self._close(_end_from(error))
+        self.recorder.observer.waiting()
         return self.adopt()
 
     def adopt(self) -> JobEnd:
@@ -156,8 +157,11 @@ class Dispatch:
                 if now - last_contact > max(_PATIENCE * interval, 30.0) or self.stopping.is_set():
                     raise
                 time.sleep(min(max(now - last_contact, interval) / 2, 30.0))
-            # Short jobs are seen to end at once, and long ones cost few calls.
-            pause = min(max((now - (ended_at or last_news)) / 4, interval / 25), interval)
+            # Short jobs are seen to end at once, and long ones, or ones with much left to do, cost few calls.
+            left = 1 if ended_at else max(1, len(self.record.phases) - self.collector.receipts)
+            pause = min(
+                max((now - (ended_at or last_news)) / 4, interval / 25, left * interval / 50), interval
+            )
             (time.sleep if self._stopped or ended_at else self.stopping.wait)(pause)
 
     def _look(self) -> None:

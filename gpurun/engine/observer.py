@@ -14,6 +14,9 @@ class Observer:
     def began(self, run_id: str, plan: Plan, folder: Path) -> None:
         pass
 
+    def waiting(self) -> None:
+        """A job has been started, and for a while the engine only watches it."""
+
     def changed(self, phase: str, state: PhaseState) -> None:
         pass
 

@@ -34,11 +34,14 @@ class Watchdog:
             pass_fds=[alive],
             start_new_session=True,
         )
-        self.pid = self._process.pid
+        self.pid, self._patience = self._process.pid, _FOREVER
 
     def allow(self, seconds: float) -> None:
         """Kill the worker unless it is heard from again within this time, which may be infinite."""
-        self._say(str(math.ceil(min(max(seconds, 0) + _SLACK, _FOREVER))))
+        patience = math.ceil(min(max(seconds, 0) + _SLACK, _FOREVER))
+        if not patience == self._patience == _FOREVER:
+            self._say(str(patience))
+        self._patience = patience
 
     def dismiss(self) -> None:
         self._say("done")

@@ -27,42 +27,21 @@ from gpurun.backends.gcp.agent.layout import (
     VERDICT,
     Order,
     Record,
+    Records,
 )
 from gpurun.backends.gcp.api import Api, Json, metadata_url, require_sdk, root_url
 from gpurun.backends.gcp.builds import Registry
 from gpurun.backends.gcp.files import Files
+from gpurun.backends.gcp.placement import Placement, Request
 from gpurun.backends.gcp.storage import Bucket
-from gpurun.core.errors import GpurunError, Interrupted, NoCapacityError, TransientError, UnavailableError
-from gpurun.core.frozen import frozen
+from gpurun.core.errors import GpurunError, Interrupted, TransientError, UnavailableError
 from gpurun.core.phase import slug
 from gpurun.core.records import encode
 from gpurun.worker.job import GRACE, JOB_FILE, Job, command
 
-Records = Mapping[str, Record]
-
 OWNER_LABEL, JOB_LABEL, RUN_LABEL = "gpurun-owner", "gpurun-job", "gpurun-run"
 #: Google acts on a run limit up to this late, and takes no shorter one.
 LATENESS = 30.0
-
-
-class NameTaken(Exception):
-    """Something that is not this job's has the name that it asked for."""
-
-
-@frozen
-class Request:
-    """A machine to ask for."""
-
-    job: Job
-    order: Order
-    image: str
-    labels: Mapping[str, str]
-    #: Seconds for the provider's own limit.
-    run_limit: int
-    zone: str
-    resource: str
-    #: The same for every try in this zone, so that Google acts on one only.
-    id: str
 
 
 class GcpBackend(Backend):
@@ -221,7 +200,10 @@ class GcpBackend(Backend):
         left = allowance if deadline is None else min(allowance, deadline - time.time())
         run_limit = int(max(left - LATENESS, LATENESS))
         order = self._order(name, job, image, allowance, deadline, bool(secrets))
-        self._place(Request(job, order, image, labels, run_limit, "", "", ""), records)
+        preferred = self.settings.options.get("instance_name") or name
+        placement = Placement(files, self._request, self._leave, self._interrupt, self.settings.notify)
+        request = Request(job, order, image, labels, run_limit, "", preferred, "")
+        placement.find(request, self._zones(job), records)
         files.record(name, PLACED)
 
     def _order(
@@ -251,54 +233,6 @@ class GcpBackend(Backend):
             metadata_url=metadata_url(),
         )
         return self._tailored(order)
-
-    def _place(self, request: Request, records: Records) -> None:
-        """Each place is written down before it is asked, so any later client knows where to look."""
-        import uuid
-
-        job, name, zones = request.job, request.order.name, list(self._zones(request.job))
-        place, refusals = layout.last_place(records), []
-        preferred = self.settings.options.get("instance_name") or name
-        zone, resource = zones[0], preferred
-        while True:
-            if place is None:
-                number = sum(key.startswith(layout.PLACE) for key in records)
-                limits = {"startup": max(job.offer.startup, 300), "run_limit": request.run_limit}
-                limits["keep"] = job.offer.keep
-                self._files.record(
-                    name,
-                    f"{layout.PLACE}{number:03d}",
-                    zone=zone,
-                    resource=resource,
-                    id=str(uuid.uuid4()),
-                    **limits,
-                )
-                if left := layout.last_place(records):
-                    self._leave(left)
-                records = self._files.records(name)
-                place = layout.last_place(records)
-                assert place
-            zone, resource = place.data["zone"], place.data["resource"]
-            try:
-                return self._request(replace(request, zone=zone, resource=resource, id=place.data["id"]))
-            except NameTaken:
-                if resource != preferred:
-                    raise UnavailableError(
-                        f"{zone} has a {resource} already, which is not this job's"
-                    ) from None
-                resource = f"{preferred[:54].rstrip('-')}-{uuid.uuid5(uuid.NAMESPACE_OID, name).hex[:8]}"
-            except NoCapacityError as error:
-                refusals.append(f"{zone}: {error.message}")
-                rest = zones[zones.index(zone) + 1 :] if zone in zones else zones
-                if not rest:
-                    raise NoCapacityError(
-                        "\n".join([f"no {job.offer.machine} is to be had:", *refusals]),
-                        remedy="Try later, or in other zones. For a quota, ask Google to raise it.",
-                    ) from None
-                self.settings.notify(f"no {job.offer.machine} in {zone}; trying {rest[0]}")
-                zone, resource = rest[0], preferred
-            self._interrupt()
-            place = None
 
     def poll(self, name: str) -> Status:
         try:

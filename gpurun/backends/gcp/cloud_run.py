@@ -9,9 +9,10 @@ from typing import Any
 
 from gpurun.backends.base import Status
 from gpurun.backends.gcp import offers, options, startup
-from gpurun.backends.gcp.agent.layout import Order, Record, timestamp
+from gpurun.backends.gcp.agent.layout import Order, Record, Records, timestamp
 from gpurun.backends.gcp.api import Json, Refusal, is_shortage
-from gpurun.backends.gcp.backend import JOB_LABEL, GcpBackend, NameTaken, Records, Request
+from gpurun.backends.gcp.backend import JOB_LABEL, GcpBackend
+from gpurun.backends.gcp.placement import NameTaken, Request
 from gpurun.core.errors import NoCapacityError
 from gpurun.core.offer import Offer
 from gpurun.core.phase import Hardware

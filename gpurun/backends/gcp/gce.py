@@ -10,18 +10,11 @@ from typing import Any
 
 from gpurun.backends.base import Status
 from gpurun.backends.gcp import offers, options, startup
-from gpurun.backends.gcp.agent.layout import CLAIM, Order, Record, timestamp
+from gpurun.backends.gcp.agent.layout import CLAIM, Order, Record, Records, timestamp
 from gpurun.backends.gcp.api import Json, Refusal, is_shortage, root_url
-from gpurun.backends.gcp.backend import (
-    JOB_LABEL,
-    LATENESS,
-    OWNER_LABEL,
-    GcpBackend,
-    NameTaken,
-    Records,
-    Request,
-)
+from gpurun.backends.gcp.backend import JOB_LABEL, LATENESS, OWNER_LABEL, GcpBackend
 from gpurun.backends.gcp.credentials import SCOPE
+from gpurun.backends.gcp.placement import NameTaken, Request
 from gpurun.core.errors import NoCapacityError, UnavailableError
 from gpurun.core.offer import Offer
 from gpurun.core.phase import Hardware

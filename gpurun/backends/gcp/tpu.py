@@ -11,8 +11,9 @@ from gpurun.backends.base import Status
 from gpurun.backends.gcp import offers, options, startup
 from gpurun.backends.gcp.agent.layout import CLAIM, PLACED, STOP, Order, Record, timestamp
 from gpurun.backends.gcp.api import Json, Refusal, is_shortage, root_url
-from gpurun.backends.gcp.backend import LATENESS, GcpBackend, Request
+from gpurun.backends.gcp.backend import LATENESS, GcpBackend
 from gpurun.backends.gcp.credentials import SCOPE
+from gpurun.backends.gcp.placement import Request
 from gpurun.backends.gcp.prices import TPU_FAMILIES
 from gpurun.core.errors import NoCapacityError, UnavailableError
 from gpurun.core.offer import Offer

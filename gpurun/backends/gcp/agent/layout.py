@@ -81,6 +81,9 @@ class Record:
     data: Mapping[str, Any]
 
 
+Records = Mapping[str, Record]
+
+
 def record_body(data: Mapping[str, Any]) -> dict[str, str]:
     return {"record": json.dumps({"version": 1, **data}, ensure_ascii=False)}
 
@@ -94,7 +97,7 @@ def read_records(objects: Iterable[Mapping[str, Any]]) -> dict[str, Record]:
     }
 
 
-def last_place(records: Mapping[str, Record]) -> Record | None:
+def last_place(records: Records) -> Record | None:
     """The client moves on only after a certain refusal, so a machine can be nowhere else."""
     names = [name for name in records if name.startswith(PLACE)]
     return records[max(names)] if names else None

@@ -18,7 +18,7 @@ from gpurun.core.summary import FAULTS
 from gpurun.measure.benchmark import Bench
 from gpurun.measure.cases import expand
 from gpurun.measure.checks import run_check, try_fault
-from gpurun.measure.device import open_device
+from gpurun.measure.device import keep_freed_memory, open_device
 from gpurun.measure.loading import LoadError, SourceLog, explain, show_traceback
 from gpurun.measure.messages import Board, Order, Report, Who
 from gpurun.measure.oracle import examine
@@ -44,6 +44,8 @@ def obey(order: Order, send: Callable[[Report], None], board: Board) -> None:
         os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")
     try:
         device = open_device(order.request.gpu_uuid)
+        if device.kind == "cpu":
+            keep_freed_memory()
         session = Session(order.request.measure, device, board)
         send(Report(device=replace(device, settings=session.watch.settings, threads=torch.get_num_threads())))
         process = Process(order, session)

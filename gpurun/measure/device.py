@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import platform
 from contextlib import suppress
 from dataclasses import replace
@@ -53,6 +54,18 @@ def open_device(gpu_uuid: str | None) -> Device:
         peak_bytes_per_second=peak or None,
         clock_mhz=getattr(card, "clock_rate", 0) // 1000 or None,
     )
+
+
+def keep_freed_memory() -> None:
+    """Have glibc reuse what is freed, as torch's allocator does on a GPU.
+
+    Left alone, it returns memory to the system or not by the heap's history, and a call that happens to get
+    fresh pages takes up to five times as long. Blocks beyond its highest threshold are always fresh.
+    """
+    if platform.libc_ver()[0] == "glibc":
+        trim_threshold, mmap_threshold, mallopt = -1, -3, ctypes.CDLL(None).mallopt
+        mallopt(trim_threshold, 1 << 30)
+        mallopt(mmap_threshold, 32 << 20)
 
 
 def _processor() -> str:

@@ -1,4 +1,5 @@
 import os
+import platform
 import subprocess
 import sys
 import time
@@ -163,3 +164,29 @@ def test_sharing_a_core_with_other_work_is_noticed(measure):
         rival.wait()
         os.sched_setaffinity(0, cores)
     assert any("waiting for a core" in warning for warning in metrics["warnings"])
+
+
+@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="needs glibc")
+def test_on_a_cpu_a_call_reuses_the_pages_that_the_last_one_freed(phases):
+    phases.write(
+        "k.py",
+        """
+        import resource, torch
+
+        def inputs(device):
+            return torch.randn(1001)
+
+        def reference(x):
+            return x * 2
+
+        def roomy(x):
+            before = resource.getrusage(resource.RUSAGE_SELF).ru_minflt
+            blocks = [b"x" * (30 << 20) for _ in range(4)]
+            print("faults", resource.getrusage(resource.RUSAGE_SELF).ru_minflt - before)
+            return x * 2
+        """,
+    )
+    functions = {"inputs": "k.py:inputs", "reference": "k.py:reference"}
+    ended = phases.run("benchmark", {"roomy": "k.py:roomy"}, baseline="roomy", processes=2, **functions)
+    faults = sorted(int(line.split()[1]) for line in ended.log.splitlines() if line.startswith("faults"))
+    assert ended.code == 0 and faults[len(faults) // 2] < faults[-1] / 10

@@ -12,12 +12,19 @@ DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 INSTRUCTION_SETS = ("avx512", "avx2", "baseline")
 
 
+def torch_threads() -> object:
+    """The entry to torch's OpenMP pool. Without one, the kernel starts as many threads of its own."""
+    return getattr(ctypes.CDLL(torch._C.__file__), "GOMP_parallel", None)
+
+
 def cpp(x: torch.Tensor, isa: str | None = None, **case: object) -> Callable[[torch.Tensor], torch.Tensor]:
-    """Runs on as many threads as torch does, with the widest vectors that this CPU has unless `isa` says."""
+    """Runs on torch's threads, with the widest vectors that this CPU has unless `isa` says."""
     library = ctypes.CDLL(os.path.join(os.environ["SOFTMAX_BUILD"], "softmax_cpu.so"))
     run = library.softmax_run
     run.restype = ctypes.c_char_p
-    run.argtypes = [*[ctypes.c_void_p] * 2, *[ctypes.c_int64] * 2, *[ctypes.c_int] * 2, ctypes.c_char_p]
+    pointer, size, number = ctypes.c_void_p, ctypes.c_int64, ctypes.c_int
+    run.argtypes = [pointer, pointer, size, size, number, number, ctypes.c_char_p, pointer]
+    pool = torch_threads()
     chosen = (
         isa or next(name for name in INSTRUCTION_SETS if library.softmax_supports(name.encode()))
     ).encode()
@@ -27,7 +34,7 @@ def cpp(x: torch.Tensor, isa: str | None = None, **case: object) -> Callable[[to
             raise ValueError("expected a contiguous float32, bfloat16 or float16 matrix on the CPU")
         y = torch.empty_like(x)
         dtype, threads = DTYPES.index(x.dtype), torch.get_num_threads()
-        if x.numel() and (error := run(x.data_ptr(), y.data_ptr(), *x.shape, dtype, threads, chosen)):
+        if x.numel() and (error := run(x.data_ptr(), y.data_ptr(), *x.shape, dtype, threads, chosen, pool)):
             raise RuntimeError(error.decode())
         return y
 

@@ -84,9 +84,13 @@ constexpr int64_t kElementsPerTurn = 1 << 15;
 
 extern "C" int softmax_supports(const char* isa) { return code_for(isa) != nullptr; }
 
-// Returns null, or a message that says what failed.
+// OpenMP's entry for a parallel region, which the GNU, LLVM and Intel runtimes all export.
+using Parallel = void (*)(void (*body)(void*), void* data, unsigned threads, unsigned flags);
+
+// Returns null, or a message that says what failed. `parallel` is the caller's pool of threads, if it has one:
+// those spin for a while after their last work, and would take the cores from threads of our own.
 extern "C" const char* softmax_run(const void* x, void* y, int64_t rows, int64_t cols, int dtype, int threads,
-                                   const char* isa) {
+                                   const char* isa, Parallel parallel) {
   const Rows* code = code_for(isa);
   if (!code) return "this CPU lacks that instruction set";
   if (dtype < kFloat32 || dtype > kFloat16) return "unknown dtype";
@@ -95,7 +99,7 @@ extern "C" const char* softmax_run(const void* x, void* y, int64_t rows, int64_t
   // Threads take turns at small runs of rows, so one that starts late or is preempted holds nobody up.
   const int64_t turn = std::max<int64_t>(1, kElementsPerTurn / cols);
   std::atomic<int64_t> next{0};
-  const auto work = [&] {
+  auto work = [&] {
     float* scratch = new (std::nothrow) float[cols + 2 * kWidestVector];
     if (!scratch) return;
     float* aligned = scratch + -(reinterpret_cast<uintptr_t>(scratch) / sizeof(float)) % kWidestVector;
@@ -105,13 +109,17 @@ extern "C" const char* softmax_run(const void* x, void* y, int64_t rows, int64_t
     delete[] scratch;
   };
   const int64_t wanted = std::min({int64_t(threads), rows, rows * cols / kElementsPerThread});
-  std::vector<std::thread> others;
-  try {
-    while (int64_t(others.size()) + 1 < wanted) others.emplace_back(work);
-  } catch (const std::system_error&) {
-    // The threads that did start take all the rows.
+  if (parallel && wanted > 1) {
+    parallel([](void* data) { (*static_cast<decltype(work)*>(data))(); }, &work, wanted, 0);
+  } else {
+    std::vector<std::thread> others;
+    try {
+      while (int64_t(others.size()) + 1 < wanted) others.emplace_back(work);
+    } catch (const std::system_error&) {
+      // The threads that did start take all the rows.
+    }
+    work();
+    for (std::thread& other : others) other.join();
   }
-  work();
-  for (std::thread& other : others) other.join();
   return next < rows ? "out of memory" : nullptr;
 }

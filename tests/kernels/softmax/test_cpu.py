@@ -53,10 +53,11 @@ def test_a_row_of_millions_keeps_its_digits(softmax):
 def test_threads_change_no_bit(softmax, monkeypatch):
     x = softmax.cases.inputs("cpu", 1000, "float32", rows=1001)
     results = []
-    for threads in (1, 5):
+    for threads, pool in ((1, None), (5, None), (5, softmax.cpu.torch_threads())):
+        monkeypatch.setattr(softmax.cpu, "torch_threads", lambda pool=pool: pool)
         monkeypatch.setattr(torch, "get_num_threads", lambda threads=threads: threads)
         results.append(softmax.cpu.cpp(x)(x))
-    assert torch.equal(*results)
+    assert all(torch.equal(results[0], other) for other in results[1:])
     softmax.check(results[1], x)
 
 

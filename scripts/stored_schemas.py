@@ -84,10 +84,9 @@ def _record(cls: Any, definitions: Schema) -> Schema:
         )
         if field.name == "version" or field.default is field.default_factory is dataclasses.MISSING:
             required.append(field.name)
-    # A dataclass with no docstring gets its signature as one.
-    told = (
-        {} if cls.__doc__.startswith(f"{cls.__name__}(") else {"description": inspect.cleandoc(cls.__doc__)}
-    )
+    # A record with no docstring gets its name or its signature as one.
+    bare = cls.__doc__.partition("(")[0] == cls.__name__
+    told = {} if bare else {"description": inspect.cleandoc(cls.__doc__)}
     return {**told, "type": "object", "properties": properties, "required": required}
 
 

@@ -44,10 +44,6 @@ class Refusal(UnavailableError):
         self.status, self.reasons, self.said = status, reasons, said
 
     @property
-    def disabled(self) -> bool:
-        return _disabled(self.reasons)
-
-    @property
     def shortage(self) -> bool:
         """There is no machine to be had, for want of stock or of quota. Asking again soon is no use."""
         return is_shortage(" ".join([*self.reasons, self.said]))

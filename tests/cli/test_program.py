@@ -31,6 +31,10 @@ def test_every_command_takes_json_and_shows_an_example():
         assert f"gpurun {name}" in command.help, name
 
 
+def test_a_mistyped_command_gets_the_nearest_name(project):
+    assert "Did you mean 'apply'?" in project.run("aply", code=2).err
+
+
 def test_errors_are_one_json_value_too(project):
     assert project.run("status", "nope", "--json", code=2).json["exit_code"] == 2
     assert "--frobnicate" in project.run("status", "--frobnicate", "--json", code=2).json["error"]

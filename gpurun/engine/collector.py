@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import hashlib
-import os
 import threading
 import time
 from collections.abc import Callable
@@ -174,7 +173,7 @@ class Collector:
         """Returns the outputs that stay with the backend."""
         home = self._recorder.folder / receipt.folder
         if receipt.log is not None:
-            os.makedirs(home / "out", exist_ok=True)
+            (home / "out").mkdir(parents=True, exist_ok=True)
             log = home / "log.txt"
             if not log.is_file() or describe_file(log, log.name) != receipt.log:
                 fetch(self._backend, self._name, f"{receipt.folder}/log.txt", receipt.log, log)

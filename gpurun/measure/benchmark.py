@@ -40,6 +40,8 @@ class _Lane:
     us: list[float] = field(default_factory=list)
     mhz: list[int] = field(default_factory=list)
     late: list[float] = field(default_factory=list)
+    #: Its time on new values, and on the same values again.
+    repeats: list[tuple[float, float]] = field(default_factory=list)
 
     @property
     def series(self) -> Series:
@@ -183,7 +185,6 @@ class Bench:
 
     def _refuse_memos(self, trial: Trial, suspects: list[_Lane]) -> None:
         """Time new values and then the same again, treated alike, until each variant has cleared itself."""
-        pairs: dict[int, list[tuple[float, float]]] = {id(lane): [] for lane in suspects}
         for _ in range(_MEMO_DRAWS):
             seed, passes = trial.seed + 1, []
             for _ in range(2):
@@ -191,10 +192,10 @@ class Bench:
                     return
                 passes.append([self._take(trial, lane) for lane in suspects])
             for first, again, lane in zip(*passes, suspects, strict=True):
-                pairs[id(lane)].append((first, again))
-            suspects = [lane for lane in _running(suspects) if not _cleared(pairs[id(lane)])]
+                lane.repeats.append((first, again))
+            suspects = [lane for lane in _running(suspects) if not _cleared(lane.repeats)]
         for lane in suspects:
-            first, again = map(median, zip(*pairs[id(lane)], strict=True))
+            first, again = map(median, zip(*lane.repeats, strict=True))
             with self._session.turn(lane.contender, "running"):
                 reason = f"it remembers answers: {first:.0f} us on new values, {again:.0f} us on a repeat"
                 raise Rejected("memoised", reason)

@@ -53,8 +53,6 @@ def check_grid(grid: Any, node: Node, reader: Reader, limit: int) -> bool:
 
 
 def _label(value: Any) -> str:
-    if type(value) is int and abs(value) < 10**70:
-        return str(value)
     text = (
         json.dumps(value, separators=(",", ":"), sort_keys=True) if isinstance(value, (list, dict)) else None
     )

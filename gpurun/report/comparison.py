@@ -52,7 +52,27 @@ def verdict(comparison: Comparison) -> Words:
     parts += [f"{len(comparison.broken)} broken"] * bool(comparison.broken)
     if comparison.regressed:
         return Words(f"Regression: {', '.join(parts)}.", "bad")
-    return Words(f"No regression found: {', '.join(parts) or 'no timings were compared'}.", "good")
+    told = f"No regression found: {', '.join(parts) or 'no timings were compared'}."
+    return Words(told, "warn" if _doubts(comparison) else "good")
+
+
+def _where(change: Change) -> str:
+    return f" on {case_text(change.case)}" * bool(change.case) + f" ({change.phase})"
+
+
+def _doubts(comparison: Comparison) -> list[Block]:
+    """How bad the worst of the open verdicts could be, unless it can only be a gain."""
+    lows = [(one.speedup_low, one) for one in comparison.changes if one.verdict == "inconclusive"]
+    open_ = [(low, one) for low, one in lows if low and low * (1 + one.margin) < 1]
+    if comparison.regressed or not open_:
+        return []
+    low, change = min(open_, key=lambda pair: pair[0])
+    remedy = "A larger `budget`" if comparison.run_id else "`compare --base`"
+    return [
+        Words(
+            f"{change.variant} may take up to {1 / low - 1:.1%} longer{_where(change)}. {remedy} sees more."
+        )
+    ]
 
 
 def _best_first(changes: Sequence[Change], most: int) -> list[Change]:
@@ -110,16 +130,16 @@ def _body(comparison: Comparison, *, brief: bool) -> list[Block]:
 
 def comparison_parts(comparison: Comparison) -> list[Part]:
     worst = [
-        Words(
-            f"{change.variant} takes {1 / change.speedup - 1:.1%} longer"
-            + f" on {case_text(change.case)}" * bool(change.case)
-            + f" ({change.phase})."
-        )
+        Words(f"{change.variant} takes {1 / change.speedup - 1:.1%} longer{_where(change)}.")
         for change in sorted(comparison.changes, key=lambda change: change.speedup)
         if change.verdict == "slower"
     ]
-    return [*_body(comparison, brief=True), BLANK, Topic(verdict(comparison), worst[:3])]
+    return [
+        *_body(comparison, brief=True),
+        BLANK,
+        Topic(verdict(comparison), [*worst[:3], *_doubts(comparison)]),
+    ]
 
 
 def comparison_markdown(comparison: Comparison) -> str:
-    return markdown([verdict(comparison), *_body(comparison, brief=False)])
+    return markdown([verdict(comparison), *_doubts(comparison), *_body(comparison, brief=False)])

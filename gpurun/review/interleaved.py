@@ -73,7 +73,10 @@ def _runs(found: Comparer, run: Run, sides: tuple[str | None, ...]) -> None:
                 else:
                     found.notes.append(f"the earlier {name} fails: {state.reason or state.status}")
     for name in (name for name in after if name in before):
-        found.add_metrics(name, metrics_of(run, before[name]), metrics_of(run, after[name]))
+        both = metrics_of(run, before[name]), metrics_of(run, after[name])
+        # Beside a phase that failed before it wrote any, all metrics would read as changed.
+        if all(both) or all(run.phases[side[name]].ended_well for side in (before, after)):
+            found.add_metrics(name, *both)
         if before[name] in timed and after[name] in timed:
             found.add(name, timed[before[name]], timed[after[name]])
 

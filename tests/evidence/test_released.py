@@ -35,6 +35,15 @@ def test_its_archives_verify_and_open(stored, name):
         assert render_page(run) == render_page(Home(stored.home).read(RUNS[name]))
 
 
+def test_revisions_and_tuned_variants_of_the_third_method_verify_and_compare():
+    """`compare --base` made it at that commit, on a kernel whose pause was doubled."""
+    archive = SAMPLES.with_name("40a178f") / "revisions.tar.gz"
+    result = gpurun.verify(archive)
+    assert result.problems == () and any("gpurun.benchmark/3" in claim for claim in result.proved)
+    changes = gpurun.compare(archive).changes
+    assert [(one.variant, one.verdict) for one in changes] == [("mine", "slower"), ("tuned", "slower")]
+
+
 def test_its_signature_holds():
     assert gpurun.verify(SAMPLES / "run.tar.gz", SAMPLES / "allowed_signers").signer.principal == "sample"
 

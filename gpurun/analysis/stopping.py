@@ -1,4 +1,4 @@
-"""When a benchmark has sampled enough: the rule of `gpurun.benchmark/2` and `/3`, which `verify` repeats.
+"""When a benchmark has sampled enough: the rule of `gpurun.benchmark/2` to `/4`, which `verify` repeats.
 
 A case is looked at after fixed numbers of processes. Each look has its own share of the 5% risk, so the
 intervals of all looks hold together with 95%, and stopping at any of them, for any reason, is valid.
@@ -12,10 +12,13 @@ from collections import Counter
 from collections.abc import Collection, Iterable, Mapping, Sequence
 
 from gpurun.analysis.stats import RISK, middle, student
-from gpurun.model.kinds.benchmark import Speedup, TimedCase
+from gpurun.model.kinds.benchmark import Benchmark, Speedup, TimedCase
+from gpurun.model.kinds.oracle import configurations
 from gpurun.model.revisions import unmarked
 
 LOOKS = (3, 5, 8)
+#: Revisions share no process, so what differs between processes does not cancel, and more are needed.
+_REVISIONS_LOOKS = (*LOOKS, 13)
 #: The first look has the fewest degrees of freedom, and so gets the largest share. The others split the rest.
 _FIRST_SHARE = 0.6
 #: An interval that reaches beyond the margin may reach this share of the way from the speed-up to 1.
@@ -24,9 +27,16 @@ _PRECISION = 0.25
 _RESERVE = 1.3
 
 
-def looks_for(processes: int | None) -> tuple[int, ...]:
+def method_for(benchmark: Benchmark) -> int:
+    """The earliest that will do, since earlier releases can verify that."""
+    if any(unmarked(name)[1] for name in benchmark.variants):
+        return 4
+    return 3 if configurations(benchmark) else 2
+
+
+def looks_for(processes: int | None, method: int = 2) -> tuple[int, ...]:
     """A stated number of processes is one look, with all of the risk."""
-    return (processes,) if processes else LOOKS
+    return (processes,) if processes else _REVISIONS_LOOKS if method == 4 else LOOKS
 
 
 def risk(looks: Sequence[int], processes: int) -> float:

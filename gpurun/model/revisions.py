@@ -28,6 +28,10 @@ def unmarked(name: str) -> tuple[str, str | None]:
     return (match[1] + (match[3] or ""), match[2]) if match else (name, None)
 
 
+def side_name(label: str | None) -> str:
+    return f"revision {label}" if label else "the working tree"
+
+
 def sources_folder(label: str | None) -> str:
     """In a run's folder."""
     return f"revisions/{label}" if label else "sources"

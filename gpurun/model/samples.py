@@ -202,8 +202,9 @@ class Samples:
     margin: float = 0.01
     #: The numbers of processes after which sampling may stop. Empty: `gpurun.benchmark/1`, which never did.
     looks: tuple[int, ...] = field(default=(), metadata=SPARSE)
-    #: With `looks`: the number in the method's name. 3 tells revisions and configurations apart.
-    method: Literal[2, 3] = field(default=2, metadata=SPARSE)
+    #: With `looks`: the number in the method's name. 3 tells revisions and configurations apart, and
+    #: 4 gives revisions a further look.
+    method: Literal[2, 3, 4] = field(default=2, metadata=SPARSE)
     #: Of the variants that have one.
     configurations: Mapping[str, Any] = field(default_factory=dict, metadata=SPARSE)
     #: SHA-256 of each file of the snapshot that was loaded, by its path there.

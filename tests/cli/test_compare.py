@@ -1,5 +1,6 @@
 import json
 import re
+from collections import Counter
 
 import pytest
 
@@ -47,6 +48,14 @@ def test_a_regression_exits_1_and_a_gain_does_not(project, timed):
     wide = project.run("compare", before["run_id"], after["dir"], "--margin", "0.3", "--format", "markdown")
     assert wide.out.startswith("No regression found") and "| 2.00× |" in wide.out
     assert "margin" in project.run("compare", "latest", "latest", "--margin", "-1", code=2).err
+
+
+def test_an_open_verdict_says_how_bad_it_could_be(project, timed):
+    timed(a=100, b=100), timed(a=105, b=100)
+    shown = project.run("compare", "latest~1", "latest").out
+    assert re.search(r"1 inconclusive.*\n  a may take up to 5\.\d% longer on size=1", shown)
+    assert "a may take up to" in project.run("compare", "latest~1", "latest", "--format", "markdown").out
+    assert "may take" not in project.run("compare", "latest~1", "latest", "--margin", "0.1").out
 
 
 def test_a_replaced_variant_is_compared_with_the_one_it_replaced(project, timed):
@@ -155,7 +164,7 @@ def test_a_revision_is_measured_beside_the_working_tree(one_core, project):
     assert (
         gpurun.compare(found["archive"]).changes == gpurun.compare(found["run_id"], home=project.home).changes
     )
-    assert "gpurun.benchmark/3" in project.run("verify", found["archive"]).out
+    assert "gpurun.benchmark/4" in project.run("verify", found["archive"]).out
     assert {row["variant"] for row in gpurun.results(home=project.home)} == {
         None,
         "same",
@@ -168,6 +177,57 @@ def test_a_revision_is_measured_beside_the_working_tree(one_core, project):
     samples.chmod(0o644)
     samples.write_text(samples.read_text().replace('"margin": 0.5', '"margin": 900'))
     assert "does not match the SHA-256" in project.run("compare", "latest", code=1).err
+
+
+TAKING_TURNS = """
+    import glob, os, torch, slow_import
+    def inputs(device):
+        os.environ["SAW_INPUTS"] = "1"
+        return torch.randn(200_001)
+    def reference(x): return x * 2
+    def state(path):
+        try: return open(path).read().rpartition(") ")[2][0]
+        except OSError: return "gone"
+    def mine(x):
+        log = os.environ["CALLS"]
+        others = {line.split()[0] for line in open(log)} - {str(os.getpid())}
+        threads = [(pid, path) for pid in others for path in glob.glob(f"/proc/{pid}/task/*/stat")]
+        spinning = any(state(path) == "R" for pid, path in threads if f"task/{pid}/" not in path)
+        imported, beside_oracle = os.environ["IMPORTER"] == str(os.getpid()), "SAW_INPUTS" in os.environ
+        with open(log, "a") as file:
+            print(os.getpid(), "SIDE", spinning, imported, beside_oracle, file=file)
+        return x * 2
+"""
+
+
+@pytest.mark.slow
+def test_on_a_cpu_both_sides_are_called_alike_and_neither_spins_in_the_others_turn(project, tmp_path):
+    log = tmp_path / "calls"
+    log.touch()
+    project.write("slow_import.py", "import os; os.environ['IMPORTER'] = str(os.getpid())")
+    project.write("k.py", TAKING_TURNS.replace("SIDE", "before"))
+    project.spec(f"""
+        hardware: {{default: {{cpu: 2}}}}
+        phases:
+          check:
+            env: {{CALLS: "{log}"}}
+            oracle:
+              inputs: k.py:inputs
+              reference: k.py:reference
+              preload: [slow_import]
+              variants: {{mine: "k.py:mine"}}
+          bench: {{benchmark: {{oracle: check, processes: 2, budget: 1s}}}}
+    """)
+    commit(project.root)
+    project.write("k.py", TAKING_TURNS.replace("SIDE", "after"))
+    project.run("compare", "--base", "HEAD", "spec.yaml", "--margin", "100")
+    calls = [line.split() for line in log.read_text().splitlines()]
+    last = list(dict.fromkeys(pid for pid, *_ in calls))[-2:]
+    timed = [call[1:] for call in calls if call[0] in last]
+    assert {tuple(call) for call in timed} == {(side, *["False"] * 3) for side in ("before", "after")}
+    # The control has one first call of its own.
+    sides = Counter(side for side, *_ in timed)
+    assert sides["before"] >= 9 and abs(sides["after"] - sides["before"]) <= 3
 
 
 def test_revisions_of_a_tuned_variant_on_another_machine(project):
@@ -208,4 +268,4 @@ def test_revisions_of_a_tuned_variant_on_another_machine(project):
         found = project.run("compare", "--base", "HEAD", "spec.yaml", *options, code=1).json
     assert [one["variant"] for one in found["changes"] if one["verdict"] == "slower"] == ["filed"]
     assert "launches just" not in project.run("logs", "latest", "bench").out
-    assert "gpurun.benchmark/3" in project.run("verify", found["archive"]).out
+    assert "gpurun.benchmark/4" in project.run("verify", found["archive"]).out

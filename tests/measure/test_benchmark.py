@@ -1,3 +1,5 @@
+import hashlib
+import itertools
 import os
 import platform
 import subprocess
@@ -8,7 +10,9 @@ import time
 import pytest
 import torch
 
+from gpurun.measure.timing.bench import evening_out
 from gpurun.measure.timing.usage import between_steps
+from gpurun.measure.torch.cores import let_threads_rest
 
 
 def randn(device, size=1001):
@@ -279,3 +283,69 @@ def test_torchs_generic_kernels_are_told_apart_by_what_they_apply():
     assert _short(f"void at::native::k<4, {gelu}>(int)") == "at::native::k<GeluCUDAKernelImpl, GeluType>"
     assert _short(f"void at::native::k<128, 2, {add}>(int)") == "at::native::k<CUDAFunctor_add>"
     assert _short("void (anonymous namespace)::mine<float, 4>(float*)") == "mine"
+
+
+def test_a_sample_that_made_the_heap_grow_is_taken_again(measure, monkeypatch):
+    from gpurun.measure.torch import timers
+
+    calls, ends = itertools.count(), [0]
+
+    def growing(x):
+        if next(calls) % 3:
+            ends[0] += 1
+            time.sleep(0.02)
+        return x * 2
+
+    def leaking(x):
+        ends[0] += 1
+        return x * 2
+
+    monkeypatch.setattr(timers, "heap_end", lambda: ends[0])
+    variants = {"leaking": leaking, "growing": growing}
+    (row,) = measure(variants, inputs=randn, reference=double, kind="benchmark", mode="cold")["cases"]
+    assert row["results"]["growing"]["q3_us"] < 10_000 and row["results"]["leaking"]["samples"] >= 4
+
+
+@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="needs glibc")
+def test_the_heap_grows_for_fresh_memory_and_not_for_reused():
+    script = """
+from gpurun.measure.torch.device import heap_end, keep_freed_memory
+keep_freed_memory()
+for _ in range(2):
+    before = heap_end()
+    bytearray(30 << 20)
+    print(heap_end() > before)"""
+    assert subprocess.check_output([sys.executable, "-c", script], text=True).split() == ["True", "False"]
+
+
+@pytest.mark.parametrize(
+    ("names", "repeated"),
+    [
+        ("a b a", ""),
+        ("a b a@ b@ b", "b@"),
+        ("a b c a@ a", "a@ a@ a@"),
+        ("a b@ c@ a@ a", "a"),
+        ("", ""),
+    ],
+)
+def test_each_revision_makes_as_many_calls_in_a_round(names, repeated):
+    names = names.replace("@", "@0123456789").split()
+    assert [names[at] for at in evening_out(names)] == repeated.replace("@", "@0123456789").split()
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs /proc")
+def test_waiting_for_threads_to_rest_gives_up_on_one_that_never_does():
+    done = threading.Event()
+
+    def restless():
+        while not done.is_set():
+            hashlib.pbkdf2_hmac("sha256", b"a", b"b", 3_000_000)
+
+    (thread := threading.Thread(target=restless)).start()
+    time.sleep(0.02)
+    try:
+        assert not let_threads_rest()
+    finally:
+        done.set()
+        thread.join()
+    assert any(let_threads_rest() for _ in range(10))

@@ -9,7 +9,7 @@ import pytest
 
 from gpurun.analysis.benchmark import summarise, summarise_case
 from gpurun.analysis.stats import student
-from gpurun.analysis.stopping import LOOKS, in_question, risk
+from gpurun.analysis.stopping import LOOKS, in_question, looks_for, risk
 from gpurun.measure.harness.schedule import Schedule
 from gpurun.model.kinds.benchmark import Benchmark
 from gpurun.model.kinds.oracle import Variant
@@ -20,11 +20,13 @@ VARIANTS = {"base": Variant("k.py:f"), "other": Variant("k.py:f")}
 ROUND_SECONDS = 0.004
 
 
-def simulated(slowdowns, between, margin=0.01, within=0.004, start_seconds=0.0, budget=None, crew=0.0):
+def simulated(
+    slowdowns, between, margin=0.01, within=0.004, start_seconds=0.0, budget=None, crew=0.0, method=2
+):
     """A benchmark with a case for each slowdown. `between` is the noise from process to process."""
     rng, count = random.Random(5), len(slowdowns)
     samples = Samples("benchmark", Device("cpu", "CPU", "2", 1), dict.fromkeys(VARIANTS, "k.py:f"))
-    samples = replace(samples, baseline="base", margin=margin, looks=LOOKS)
+    samples = replace(samples, baseline="base", margin=margin, looks=looks_for(None, method), method=method)
     schedule = Schedule(Benchmark(VARIANTS, margin=margin, budget=budget), samples, count, math.inf)
     records = [CaseRecord({"n": at}, dict.fromkeys(VARIANTS, Check(True))) for at in range(count)]
 
@@ -57,7 +59,8 @@ def test_students_t_at_any_risk(freedom, chance, wanted):
 
 
 def test_the_looks_share_five_percent():
-    assert sum(risk(LOOKS, look) for look in LOOKS) == pytest.approx(0.05)
+    for looks in (LOOKS, looks_for(None, 4)):
+        assert sum(risk(looks, look) for look in looks) == pytest.approx(0.05)
     assert (risk(LOOKS, 2), risk(LOOKS, 4), risk((7,), 7)) == (risk(LOOKS, 3), risk(LOOKS, 5), 0.05)
 
 
@@ -84,6 +87,13 @@ def test_revisions_need_verdicts_only_on_a_variant_and_its_counterpart():
     assert in_question(["a", "b", "new", f"a{old}", f"b{old}", f"gone{old}"]) == [
         ("a", f"a{old}"), ("b", f"b{old}"), ("new", f"gone{old}"),
     ]  # fmt: skip
+
+
+def test_revisions_get_a_further_look_for_what_differs_between_their_processes():
+    """A kernel with a grid barrier differs by so much on an H100."""
+    plain, revisions = (simulated([1.0] * 40, 0.0045, budget=60, method=method) for method in (3, 4))
+    assert verdicts(plain)["equivalent"] < 28 and verdicts(revisions)["equivalent"] >= 34
+    assert set(verdicts(revisions)) <= {"equivalent", "inconclusive"} and not list(against_rule(revisions))
 
 
 def test_what_a_clear_case_saves_goes_to_the_undecided_one():

@@ -14,7 +14,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from gpurun.analysis.benchmark import summarise_case
-from gpurun.analysis.stopping import looks_for
+from gpurun.analysis.stopping import looks_for, method_for
 from gpurun.core.errors import EXIT_FAILED, GpurunError, UsageError
 from gpurun.core.files import write_atomic
 from gpurun.core.records import encode
@@ -30,7 +30,6 @@ from gpurun.model.kinds import KINDS, part
 from gpurun.model.kinds.benchmark import Benchmark
 from gpurun.model.kinds.oracle import CheckedMetrics, FailedVariant, Oracle, configurations, functions
 from gpurun.model.request import EXIT_ORACLE_FAILED, Request
-from gpurun.model.revisions import unmarked
 from gpurun.model.samples import SAMPLES_FILE, CaseRecord, Check, Samples, case_label
 
 #: Seconds after which one set-up or call counts as a hang, in place of the rule in `_patience`.
@@ -88,10 +87,8 @@ class Conductor:
                 notes.append(f"the baseline {measure.baseline} was skipped, so {baseline} stands in for it")
             measure = replace(measure, baseline=baseline, must_fail={})
             timing = {key: getattr(measure, key) for key in ("baseline", "mode", "margin")}
-            timing["looks"] = looks_for(measure.processes)
-            # Elsewhere the two agree, and earlier releases can verify the earlier one.
-            if configurations(measure) or any(unmarked(name)[1] for name in measure.variants):
-                timing["method"] = 3
+            timing["method"] = method_for(measure)
+            timing["looks"] = looks_for(measure.processes, timing["method"])
         self.request, self.crew = replace(request, measure=measure), crew
         self.deadline = deadline_of(request)
         self.records: list[CaseRecord] = []

@@ -43,7 +43,7 @@ class Schedule:
         self._cap = math.inf if measure.budget else patience * CASE_SECONDS
         usual = max(LEAST_SECONDS, patience * RESULT_SECONDS * cases * len(measure.variants))
         self._budget = self._left = min(measure.budget or usual, self._most)
-        self._open = set(range(cases))
+        self._open, self._revisions = set(range(cases)), revisions
 
     def look_after(self, process: int) -> int:
         return next(look for look in self._looks if look > process)
@@ -56,6 +56,9 @@ class Schedule:
         self._open = {at for at in self._open if _timed(records[at])}
         if process == 1 and not self._measure.budget:
             calls = sum(median(times) for at in self._open for times in lanes_of(records[at]).values()) / 1e6
+            if self._revisions:
+                # Handing over between processes makes a round cost more than its calls, on a CPU far more.
+                calls = sum(_round_seconds(records[at]) for at in self._open)
             self._budget = min(max(self._budget, min(_SLOW_CALLS * calls, _SLOW_SECONDS)), self._most)
         timings = [timing for record in records for timing in record.timings]
         besides = 0.0 if self._samples_alone else elapsed - sum(one.seconds for one in timings if one.process)

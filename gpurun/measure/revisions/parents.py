@@ -8,7 +8,7 @@ import signal
 import socket
 import subprocess
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 from functools import partial
@@ -17,9 +17,12 @@ import gpurun
 from gpurun.core.errors import GpurunError
 from gpurun.measure.entry import forked
 from gpurun.measure.harness.preload import warm_up
+from gpurun.measure.torch.loading import LoadError
 from gpurun.model.kinds import part
+from gpurun.model.kinds.benchmark import Benchmark
 from gpurun.model.kinds.oracle import Oracle
 from gpurun.model.request import Request
+from gpurun.model.revisions import Launch, side_name, unmarked
 
 # The working folder must not come first on the path while torch loads: it may hold a `random.py`.
 _BOOT = f"""import sys
@@ -28,17 +31,29 @@ from {__name__} import serve
 serve(int(sys.argv[2]), *sys.argv[3:])"""
 
 
+def _sides(request: Request) -> Mapping[str, Launch]:
+    """By the host's clock, a call takes longer just after its process has woken.
+
+    So there the working tree's variants get a twin as well, whose label is empty.
+    """
+    measure = request.measure
+    by_host = isinstance(measure, Benchmark) and (not request.gpu_uuid or measure.mode == "end_to_end")
+    if request.revisions and by_host and any(unmarked(name)[1] is None for name in measure.variants):
+        return {**request.revisions, "": Launch(sys.executable, os.getcwd())}
+    return request.revisions
+
+
 @contextmanager
 def with_parents(request: Request) -> Iterator[Request]:
     """The request, with the way to each revision's parent for this process and its forks."""
     root, launches = os.path.dirname(os.path.dirname(gpurun.__file__)), {}
     with ExitStack() as stack:
-        for label, launch in request.revisions.items():
+        for label, launch in _sides(request).items():
             ours, theirs = socket.socketpair()
-            command = [launch.python, "-u", "-c", _BOOT, root, str(theirs.fileno()), label]
+            told = (str(theirs.fileno()), label, request.gpu_uuid or "", *request.measure.preload)
             with theirs:
                 process = subprocess.Popen(
-                    [*command, *filter(None, [request.gpu_uuid])],
+                    [launch.python, "-u", "-c", _BOOT, root, *told],
                     cwd=launch.folder,
                     env={
                         name: value
@@ -54,13 +69,16 @@ def with_parents(request: Request) -> Iterator[Request]:
         yield replace(request, revisions=launches)
 
 
-def serve(descriptor: int, label: str, gpu_uuid: str | None = None) -> None:
+def serve(descriptor: int, label: str, gpu_uuid: str, *preload: str) -> None:
+    try:
+        # `preload` is the working tree's. If this revision lacks a module of it, so may its variants.
+        with suppress(LoadError):
+            warm_up(Request("oracle", Oracle({}, preload=preload), gpu_uuid=gpu_uuid or None))
+    except GpurunError as error:
+        sys.exit(f"{side_name(label)}: {error}")
+    # Only now, since warming up may start the process anew.
     os.set_inheritable(descriptor, False)
     orders = socket.socket(fileno=descriptor)
-    try:
-        warm_up(Request("oracle", Oracle({}), gpu_uuid=gpu_uuid))
-    except GpurunError as error:
-        sys.exit(f"revision {label}: {error}")
     work = part("measure.revisions.twin:serve")
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
 

@@ -122,7 +122,7 @@ class _Twin:
         else:
             self._trials[number].told = drawn, answer
             self._trials[number].redraw(seed, solve=answer is not None)
-        self._session.wait()
+        self._session.give_way()
 
     def _kept(self, contender: Contender) -> tuple[int, dict[str, Any]]:
         self._contenders.append((contender, contender.function))
@@ -158,7 +158,7 @@ class _Twin:
         gc.disable()
         try:
             trial.call(contender, **options)
-            self._session.wait()
+            self._session.give_way()
         finally:
             gc.collect(0)
             gc.enable()
@@ -186,9 +186,10 @@ class _Twin:
         self._trials, self._contenders = {}, []
         forget_case()
         sources, libraries = self._log.news()
+        folder, mark = (f"{sources_folder(self._label)}/", f"@{self._label}") if self._label else ("", "")
         return (
-            {f"{sources_folder(self._label)}/{path}": sha256 for path, sha256 in sources.items()},
-            {f"{name}@{self._label}": sha256 for name, sha256 in libraries.items()},
+            {f"{folder}{path}": sha256 for path, sha256 in sources.items()},
+            {f"{name}{mark}": sha256 for name, sha256 in libraries.items()},
             self._session.notes,
         )
 

@@ -27,7 +27,7 @@ from gpurun.measure.torch.timers import DeviceTimer, HostTimer
 from gpurun.measure.torch.trial import Runner, Trial, Viewer
 from gpurun.model.kinds.oracle import Variant
 from gpurun.model.request import Request
-from gpurun.model.revisions import unmarked
+from gpurun.model.revisions import side_name, unmarked
 from gpurun.model.samples import Check, Device
 
 #: Set for the later processes of a benchmark only.
@@ -38,7 +38,7 @@ class _Link:
     """The way to one twin, which ends when this is closed or this process does."""
 
     def __init__(self, session: HostSession, label: str, parent: int) -> None:
-        self._session, self.label = session, label
+        self._session, self.name = session, side_name(label)
         self._line, theirs = socket.socketpair()
         leash, self._leash = os.pipe()
         with theirs, socket.socket(fileno=os.dup(parent)) as orders, suppress(ConnectionError):
@@ -67,9 +67,7 @@ class _Link:
         except EOFError:
             step = self._session.board.read()
             if who is None:
-                raise GpurunError(
-                    f"the process of revision {self.label} has ended; its log says why"
-                ) from None
+                raise GpurunError(f"the process of {self.name} has ended; its log says why") from None
             raise Tainted(
                 who, Check(False, "crash", f"its process died while {step.doing}", repeat=step.repeat)
             ) from None
@@ -113,7 +111,7 @@ class HostSession(Session):
         self.links: dict[str, _Link] = {}
         for label, launch in request.revisions.items():
             assert launch.parent is not None
-            board.post(f"starting the process of revision {label}")
+            board.post(f"starting the process of {side_name(label)}")
             link = self.links[label] = _Link(self, label, launch.parent)
             version = link.ask(None, "open", self.measure, request.gpu_uuid, parameters, env)
             if version != device.torch:
@@ -170,12 +168,12 @@ class HostTrial(Trial):
     def _show(self) -> None:
         told = self._number, self.case, self.seed, self.arguments.originals, self.answer
         for link in self.session.links.values():
-            self.session.board.post(f"passing the inputs to revision {link.label}")
+            self.session.board.post(f"passing the inputs to {link.name}")
             try:
                 link.ask(None, "show", *told)
             except (pickle.PicklingError, AttributeError, TypeError, ImportError) as error:
                 raise UsageError(
-                    f"the inputs cannot be passed to revision {link.label}: {explain(error)}. They have to "
+                    f"the inputs cannot be passed to {link.name}: {explain(error)}. They have to "
                     "be picklable, and their classes and functions have to exist there too."
                 ) from None
 
@@ -197,8 +195,7 @@ class HostTrial(Trial):
             return False
         link, moved = contender.link, options.pop("arguments", None) is not None
         link.look = options.pop("look", None)
-        # The card is to be as idle for the twin's call as for one of this process.
-        self.session.wait()
+        self.session.give_way()
         order = self._number, contender.handle, state_of(contender), moved, link.look is not None, options
         state, noted = link.ask(contender.who, "call", *order)
         contender.adopt(state)

@@ -6,9 +6,11 @@ import gc
 import math
 import random
 import time
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import cache, partial
+from itertools import cycle, islice
 
 from gpurun.analysis.benchmark import SHORTEST_US
 from gpurun.analysis.stats import median, quantile
@@ -19,12 +21,13 @@ from gpurun.measure.harness.messages import Assignment, Quota
 from gpurun.measure.timing.amounts import with_amounts
 from gpurun.measure.timing.limits import Copies, time_product
 from gpurun.measure.timing.usage import EnergyMeter, PeakMemory, energy_counter
-from gpurun.measure.torch.device import seconds_waited
+from gpurun.measure.torch.cores import seconds_waited
 from gpurun.measure.torch.nests import tensors_in
 from gpurun.measure.torch.rejection import Rejected
 from gpurun.measure.torch.timers import DeviceTimer, HostTimer, Stopwatch, Timer, escaped, make_timer
 from gpurun.measure.torch.trial import Contender, Session, Trial
 from gpurun.model.kinds.benchmark import Benchmark
+from gpurun.model.revisions import unmarked
 from gpurun.model.samples import CaseRecord, Energy, Series, Timing
 
 _PILOT_ROUNDS = 5
@@ -39,6 +42,8 @@ _LATE_US = 100.0
 _BUSY = 0.1
 #: Unless the spec says, energy is measured for no more results than this.
 _FEW_RESULTS = 4
+#: A sample that made the heap grow is taken again. If so many do in a row, that is how the variant is.
+_GROWING = 3
 
 
 @dataclass
@@ -60,6 +65,20 @@ class _Lane:
 
 def _running(lanes: Sequence[_Lane]) -> list[_Lane]:
     return [lane for lane in lanes if not lane.contender.failure]
+
+
+def evening_out(names: Sequence[str]) -> list[int]:
+    """Which of a round's calls to repeat, so that each revision's process makes as many as any other.
+
+    By the host's clock, code is up to 20 us quicker in the process that runs more often. The first to be
+    repeated is what another side repeats, as it does the baseline for the control.
+    """
+    parts = [unmarked(name) for name in names]
+    calls, sides = Counter(own for own, _ in parts), dict[str | None, list[int]]()
+    for at in sorted(range(len(parts)), key=lambda at: -calls[parts[at][0]]):
+        sides.setdefault(parts[at][1], []).append(at)
+    most = max(map(len, sides.values()), default=0)
+    return [at for own in sides.values() for at in islice(cycle(own), most - len(own))]
 
 
 class Bench:
@@ -140,10 +159,15 @@ class Bench:
 
     def _round(self, trial: Trial, lanes: Sequence[_Lane], *, quick: bool = True) -> None:
         running = _running(lanes)
+        if not self._on_device:
+            repeated = evening_out([lane.contender.who.name for lane in running])
+            running += [_Lane(running[at].contender) for at in repeated]
         for lane in self._random.sample(running, len(running)):
-            lane.us.append(
-                self._take(trial, lane, self._timer, quick=quick, warm=self._measure.mode != "cold")
-            )
+            for _ in range(_GROWING):
+                us = self._take(trial, lane, self._timer, quick=quick, warm=self._measure.mode != "cold")
+                if not lane.watch.grew:
+                    break
+            lane.us.append(us)
             lane.late.append(lane.watch.late_us)
             if lane.watch.mhz is not None:
                 lane.mhz.append(lane.watch.mhz)

@@ -18,6 +18,8 @@ from gpurun.model.samples import Device
 #: A server's last cache can hold a gigabyte, too much to sweep before each call; no core gets more than this.
 _MOST_FLUSHED = 128 << 20
 _CUDA_12 = "set the image's `pip_index` to PyTorch's index for cu126."
+_GLIBC = platform.libc_ver()[0] == "glibc"
+_sbrk = ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_ssize_t)(("sbrk", ctypes.CDLL(None))) if _GLIBC else None
 
 
 def open_device(gpu_uuid: str | None) -> Device:
@@ -94,10 +96,15 @@ def keep_freed_memory() -> None:
     Left alone, it returns memory to the system or not by the heap's history, and a call that happens to get
     fresh pages takes up to five times as long. Blocks beyond its highest threshold are always fresh.
     """
-    if platform.libc_ver()[0] == "glibc":
+    if _GLIBC:
         trim_threshold, mmap_threshold, mallopt = -1, -3, ctypes.CDLL(None).mallopt
         mallopt(trim_threshold, 1 << 30)
         mallopt(mmap_threshold, 32 << 20)
+
+
+def heap_end() -> int:
+    """Where glibc's heap ends, or 0 without glibc. What lies beyond has yet to be paged in."""
+    return int(_sbrk(0)) if _sbrk else 0
 
 
 def _processor() -> str:
@@ -110,12 +117,3 @@ def _processor() -> str:
 def _last_cache() -> int:
     sizes = [path.read_text().strip() for path in Path("/sys/devices/system/cpu/cpu0/cache").glob("*/size")]
     return max((int(size[:-1]) << 10 for size in sizes if size.endswith("K")), default=32 << 20)
-
-
-def seconds_waited() -> float:
-    """How long this process's threads have been ready to run but without a core, where Linux says."""
-    nanoseconds = 0
-    for path in Path("/proc/self/task").glob("*/schedstat"):
-        with suppress(OSError, IndexError):
-            nanoseconds += int(path.read_text().split()[1])
-    return nanoseconds / 1e9

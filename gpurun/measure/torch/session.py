@@ -12,6 +12,7 @@ from gpurun.core.errors import GpurunError, UsageError
 from gpurun.measure.frontends.variants import load_variant
 from gpurun.measure.harness.messages import Board, Who
 from gpurun.measure.torch.arguments import Loan
+from gpurun.measure.torch.cores import let_threads_rest
 from gpurun.measure.torch.global_state import Watch, apply_settings
 from gpurun.measure.torch.guards import Spoiler
 from gpurun.measure.torch.loading import LoadError, explain, load, show_traceback
@@ -21,6 +22,10 @@ from gpurun.measure.torch.rejection import Rejected, Tainted
 from gpurun.measure.torch.timers import synchronize
 from gpurun.model.kinds.oracle import Oracle, Variant
 from gpurun.model.samples import Check, Device, case_label
+
+_RESTLESS = (
+    "threads that never sleep, as with OMP_WAIT_POLICY=active, kept the cores busy in another process's turn"
+)
 
 
 class CaseError(GpurunError):
@@ -93,6 +98,12 @@ class Session:
     def note(self, note: str) -> None:
         if note not in self.notes:
             self.notes.append(note)
+
+    def give_way(self) -> None:
+        """Leave the device as idle for another process's call as it is for one of this process."""
+        self.wait()
+        if self.device.kind == "cpu" and _RESTLESS not in self.notes and not let_threads_rest():
+            self.note(_RESTLESS)
 
     @contextmanager
     def trusted(self, doing: str, case: Mapping[str, Any]) -> Iterator[None]:

@@ -10,6 +10,7 @@ from typing import Any, Protocol
 import torch
 
 from gpurun.analysis.stats import median
+from gpurun.measure.torch.device import heap_end
 from gpurun.measure.torch.rejection import Rejected
 from gpurun.measure.torch.tracing import busy_us, traced
 from gpurun.model.samples import Device, Mode
@@ -41,6 +42,8 @@ class Stopwatch:
     misses: int = 0
     #: Its work is on streams that no gate can hold, so CUPTI times it.
     traced: bool = False
+    #: On a CPU, the last call made the heap grow, and so paid for fresh pages.
+    grew: bool = False
 
     @property
     def gated(self) -> bool:
@@ -82,10 +85,11 @@ class HostTimer:
     def take(self, call: Call, watch: Stopwatch) -> Any:
         self._flush()
         self._wait()
-        began = perf_counter_ns()
+        heap, began = heap_end(), perf_counter_ns()
         result = call()
         self._wait()
         watch.us = (perf_counter_ns() - began) / 1e3
+        watch.grew = self._kind == "cpu" and heap_end() > heap
         return result
 
     def audit(self, call: Call, watch: Stopwatch, names: list[str]) -> Any:

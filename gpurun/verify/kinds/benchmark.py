@@ -18,7 +18,7 @@ def check_benchmark(claim: Claim) -> None:
     benchmark: Benchmark = claim.settings
     samples: Samples = claim.samples
     own = {"mode": benchmark.mode, "margin": benchmark.margin, "baseline": benchmark.standing_baseline}
-    looks = {"looks": looks_for(benchmark.processes)} if samples.looks else {}
+    looks = {"looks": looks_for(benchmark.processes, samples.method)} if samples.looks else {}
     check_samples(claim, {"kind": "benchmark", **own, **looks})
     claim.refute(_against_rule(samples))
     claim.refute(_against_amounts(samples, benchmark))

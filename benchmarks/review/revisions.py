@@ -1,11 +1,13 @@
 """`compare --base` and `bisect` on histories whose truth is known. Each is made in a scratch repository.
 
     python benchmarks/review/revisions.py comment    a comment in the softmax kernel
-    python benchmarks/review/revisions.py planted    a slowdown in it, 2 to 3% on a GPU and 30% on a CPU
+    python benchmarks/review/revisions.py short      a comment beside calls so short that a hand-over shows
+    python benchmarks/review/revisions.py planted    a slowdown in it: 2% on a GPU, 30% on a CPU
     python benchmarks/review/revisions.py bisect     32 commits, two of which do not build: 5% or 30%
 
 With --gpu the kernel is softmax.cu on the study's large cases, and on a CPU softmax.cpp. `bisect` builds a
-dozen times, so it has a small loop in CUDA or C. A slowdown is some of the rows, done twice.
+dozen times, so it has a small loop in CUDA or C. A slowdown that measures more than it should is too easy to
+find, and counts as a miss.
 """
 
 from __future__ import annotations
@@ -13,6 +15,7 @@ from __future__ import annotations
 import argparse
 import json
 import shutil
+import statistics
 import subprocess
 import sys
 import tempfile
@@ -23,6 +26,27 @@ from typing import Any
 
 REPOSITORY = Path(__file__).parents[2]
 COMMITS, CULPRIT, BROKEN = 32, 21, (16, 24)
+#: On a CPU and on a GPU: the slowdown, and the share of time or the cycles of an H100 that are added for it.
+SLOWDOWNS = {
+    "comment": ((0.0, 0.0), (0.0, 0.0)),
+    "short": ((0.0, 0.0), (0.0, 0.0)),
+    "planted": ((0.3, 0.3), (0.02, 1800)),
+    "bisect": ((0.3, 0.3), (0.05, 11900)),
+}
+#: How far above its stated size a slowdown may measure.
+SLACK = 1.1
+#: What a slowed file begins with.
+PRELUDES = {
+    ".cu": "__global__ void spin(long cycles) { for (long at = clock64(); clock64() - at < cycles;); }\n",
+    ".cpp": """#include <chrono>
+struct Linger {
+  static std::chrono::steady_clock::time_point now() { return std::chrono::steady_clock::now(); }
+  double share;
+  std::chrono::steady_clock::time_point from = now();
+  ~Linger() { for (auto took = now() - from; now() - from < took * (1 + share);); }
+};
+""",
+}
 LOOP = {
     "loop.c": """
 void scale(const float* x, float* y, long rows) {
@@ -67,11 +91,8 @@ __global__ void scale(const float4* x, float4* y, long rows) {
   const long i = blockIdx.x * long(blockDim.x) + threadIdx.x;
   if (i < rows) { const float4 v = x[i]; y[i] = {2 * v.x, 2 * v.y, 2 * v.z, 2 * v.w}; }
 }
-void launch(const float4* x, float4* y, long rows, cudaStream_t stream) {
-  scale<<<rows / 256 + 1, 256, 0, stream>>>(x, y, rows);
-}
 void run(const float* x, float* y, long count, cudaStream_t stream) {
-  launch((const float4*)x, (float4*)y, count / 4, stream);
+  scale<<<count / 1024 + 1, 256, 0, stream>>>((const float4*)x, (float4*)y, count / 4);
 }
 """,
     "k.py": """
@@ -90,25 +111,42 @@ phases:
   bench: {benchmark: {oracle: check}}
 """,
 }
-#: For each kernel: its file, a line in it, and what is put before that line to repeat a share of the rows.
+SHORT = {
+    "k.py": """
+import torch
+def inputs(device, rows): return torch.randn(rows, 1024, device=device)
+def reference(x): return torch.softmax(x * 2, -1)
+def mine(x): return torch.softmax(x * 2, -1)
+""",
+    "specs/softmax.yaml": """
+version: 1
+name: short
+workdir: ..
+params: {mode: cold}
+hardware: {default: {gpu: [any, none], cpu: 1}}
+phases:
+  check:
+    oracle:
+      inputs: k.py:inputs
+      reference: k.py:reference
+      variants: {mine: "k.py:mine"}
+      cases: {rows: 3}
+  bench:
+    benchmark: {oracle: check, cases: {rows: [4, 32, 128]}, budget: 20s, mode: "${{ params.mode }}"}
+""",
+}
+#: For each kernel: its file, a line in it, and what is put before that line to slow it down.
 PLANTS = {
     "cuda": (
         "kernels/softmax/src/softmax.cu",
         "    Launch launch(call);\n    switch",
-        "    if (Call part = call; call.variant == kRow && (part.rows *= SHARE) > 0) Launch(part).row();\n",
+        "    if (call.variant == kRow) spin<<<1, 1, 0, call.stream>>>(AMOUNT);\n",
     ),
-    "cpp": (
-        "kernels/softmax/src/softmax.cpp",
-        "      code[dtype](x, y, begin,",
-        "      if (begin / turn % 10 < SHARE * 10)"
-        " code[dtype](x, y, begin, std::min(begin + turn, rows), cols, aligned);\n",
-    ),
-    "loop": ("loop.c", "  scale(x, y, rows);", "  scale(x, y, rows * SHARE);\n"),
-    "cuda loop": (
-        "loop.cu",
-        "  launch((const",
-        "  launch((const float4*)x + count / 8, (float4*)y + count / 8, count / 4 * SHARE, stream);\n",
-    ),
+    "cpp": ("kernels/softmax/src/softmax.cpp", "  const int64_t wanted =", "  Linger linger{AMOUNT};\n"),
+    "short": ("k.py", "def mine", ""),
+    "cuda short": ("k.py", "def mine", ""),
+    "loop": ("loop.c", "  scale(x, y, rows);", "  scale(x, y, rows * AMOUNT);\n"),
+    "cuda loop": ("loop.cu", "  scale<<<", "  spin<<<1, 1, 0, stream>>>(AMOUNT);\n"),
 }  # fmt: skip
 
 
@@ -116,9 +154,10 @@ class Scratch:
     def __init__(self, root: Path, kernel: str) -> None:
         self.root, (name, self._line, self._plant) = root, PLANTS[kernel]
         self.file = root / name
-        self.options = {"cuda": ["--set=archs=[90]"], "cpp": ["--set=archs=[]"]}.get(kernel, [])
+        settings = {"cuda": "archs=[90]", "cpp": "archs=[]", "cuda short": "mode=end_to_end"}
+        self.options = ["--set", settings[kernel]] if kernel in settings else []
         (root / "specs").mkdir()
-        if files := {"loop": LOOP, "cuda loop": CUDA_LOOP}.get(kernel):
+        if files := {"loop": LOOP, "cuda loop": CUDA_LOOP, "short": SHORT, "cuda short": SHORT}.get(kernel):
             for path, text in files.items():
                 (root / path).write_text(text)
         else:
@@ -132,9 +171,12 @@ class Scratch:
         identity = ["-c", "user.name=benchmark", "-c", "user.email=benchmark@example.invalid"]
         return subprocess.check_output(["git", *identity, *arguments], cwd=self.root, text=True).strip()
 
-    def commit(self, last_line: str, slower: float = 0.0) -> str:
-        extra = self._plant.replace("SHARE", str(slower)) if slower else ""
-        self.file.write_text(f"{self._original.replace(self._line, extra + self._line)}{last_line}\n")
+    def commit(self, last_line: str, amount: float = 0.0) -> str:
+        text = self._original
+        if amount:
+            text = text.replace(self._line, self._plant.replace("AMOUNT", str(amount)) + self._line)
+            text = PRELUDES.get(self.file.suffix, "") + text
+        self.file.write_text(f"{text}{last_line}\n")
         self._git("add", "-A")
         self._git("commit", "-qm", last_line)
         return self._git("rev-parse", "HEAD")
@@ -146,44 +188,53 @@ class Scratch:
         )
 
 
-def compare(scratch: Scratch, slower: float) -> bool:
-    scratch.commit("// before")
-    scratch.commit("// after", slower)
+def no_larger(found: list[Any], slower: float) -> bool:
+    sizes = [1 / one["speedup"] - 1 for one in found]
+    print(f"planted {slower:.0%}, measured {', '.join(f'{size:.2%}' for size in sizes)}")
+    return bool(sizes) and statistics.median(sizes) <= SLACK * slower
+
+
+def compare(scratch: Scratch, slower: float, amount: float) -> bool:
+    mark = "#" if scratch.file.suffix == ".py" else "//"
+    scratch.commit(f"{mark} before")
+    scratch.commit(f"{mark} after", amount)
     found = scratch.gpurun("compare", "--base=HEAD~1")
     planted = [one for one in found["changes"] if slower and one["variant"] in ("row", "cpp")]
     others = Counter(one["verdict"] for one in found["changes"] if one not in planted)
-    print(f"unchanged code: {dict(others)}")
-    print(f"slowed code: {[(one['verdict'], one['speedup']) for one in planted]}")
+    speedups = [one["speedup"] for one in found["changes"] if one not in planted] or [0]
+    print(f"unchanged code: {dict(others)}, from {min(speedups):.3f}x to {max(speedups):.3f}x")
+    print(f"slowed code: {[one['verdict'] for one in planted]}")
     if others["slower"] or others["faster"] or found["broken"]:
         return False
     if slower:
-        return {one["verdict"] for one in planted} == {"slower"}
-    return others["equivalent"] >= 0.9 * others.total() > 0
+        return no_larger(planted, slower) and {one["verdict"] for one in planted} == {"slower"}
+    # Short calls are noisy. What they must not get is a false verdict.
+    return others.total() > 0 and (mark == "#" or others["equivalent"] >= 0.9 * others.total())
 
 
-def bisect(scratch: Scratch, slower: float) -> bool:
+def bisect(scratch: Scratch, slower: float, amount: float) -> bool:
     commits = [
-        scratch.commit(f"#error {at}" if at in BROKEN else f"// {at}", slower * (at >= CULPRIT))
+        scratch.commit(f"#error {at}" if at in BROKEN else f"// {at}", amount * (at >= CULPRIT))
         for at in range(COMMITS + 1)
     ]
     found = scratch.gpurun("bisect", f"--good={commits[0]}")
     print("tried:", [(commits.index(step["commit"]), step["finding"]) for step in found["steps"]])
     print(f"found {found['commit'] and commits.index(found['commit'])}, planted {CULPRIT}")
-    return bool(found["commit"] == commits[CULPRIT])
+    bad = [step for step in found["steps"] if step["finding"] == "bad"]
+    return no_larger(bad, slower) and found["commit"] == commits[CULPRIT]
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
-    parser.add_argument("what", choices=["comment", "planted", "bisect"])
+    parser.add_argument("what", choices=SLOWDOWNS)
     parser.add_argument("--gpu", action="store_true")
     asked, began = parser.parse_args(), time.monotonic()
     with tempfile.TemporaryDirectory() as folder:
-        kernel = (("loop", "cuda loop") if asked.what == "bisect" else ("cpp", "cuda"))[asked.gpu]
-        # On a GPU the second launch itself costs 1 to 2% of the time.
-        shares = {"comment": (0.0, 0.0), "planted": (0.3, 0.009), "bisect": (0.3, 0.038)}
-        share = shares[asked.what][asked.gpu]
-        met = (bisect if asked.what == "bisect" else compare)(Scratch(Path(folder), kernel), share)
+        kernels = {"bisect": ("loop", "cuda loop"), "short": ("short", "cuda short")}
+        kernel = kernels.get(asked.what, ("cpp", "cuda"))[asked.gpu]
+        trial = bisect if asked.what == "bisect" else compare
+        met = trial(Scratch(Path(folder), kernel), *SLOWDOWNS[asked.what][asked.gpu])
     print(f"{'met' if met else 'MISSED'}, in {time.monotonic() - began:.0f} s")
     sys.exit(not met)

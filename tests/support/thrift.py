@@ -32,7 +32,9 @@ def _shared(item):
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     for item in items:
-        if (group := _shared(item)) and not item.get_closest_marker("xdist_group"):
+        # xdist joins a test's groups into a new one, which would split the GPU tests over processes.
+        grouped = item.get_closest_marker("xdist_group") or item.get_closest_marker("gpu")
+        if (group := _shared(item)) and not grouped:
             item.add_marker(pytest.mark.xdist_group(group))
 
 

@@ -27,10 +27,11 @@ _PRECISION = 0.25
 _RESERVE = 1.3
 
 
-def method_for(benchmark: Benchmark) -> int:
+def method_for(benchmark: Benchmark, *, gpu: bool) -> int:
     """The earliest that will do, since earlier releases can verify that."""
     if any(unmarked(name)[1] for name in benchmark.variants):
-        return 4
+        # On a CPU the margin is wide enough for what differs between processes.
+        return 4 if gpu else 3
     return 3 if configurations(benchmark) else 2
 
 

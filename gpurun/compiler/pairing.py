@@ -26,7 +26,7 @@ from gpurun.model.revisions import LABEL_LENGTH, marked, sources_folder
 from gpurun.plan.build import select
 from gpurun.plan.digest import plan_digest
 from gpurun.plan.model import Plan, PlannedRevision
-from gpurun.review.timed import CPU_MARGIN, counterparts
+from gpurun.review.timed import counterparts, margin_between_revisions
 from gpurun.spec.model import Spec
 from gpurun.spec.repository import git
 from gpurun.spec.revisions import Revision
@@ -179,9 +179,9 @@ class _Joiner:
             raise UsageError(f"{phase.group} has `isolate`, and revisions are compared without a sandbox")
         settings = replace(settings, variants={} if pairing.revisions[1:] else settings.variants)
         if KINDS[phase.kind].timed:
-            # Two processes on a CPU differ by more than two variants within one do.
-            least = 0.0 if spec.hardware[phase.hardware].gpu else CPU_MARGIN
-            margin = max(settings.margin, least) if pairing.margin is None else pairing.margin
+            gpu = bool(spec.hardware[phase.hardware].gpu)
+            usual = margin_between_revisions(settings.margin, settings.mode, gpu=gpu)
+            margin = usual if pairing.margin is None else pairing.margin
             cases = settings.cases if pairing.case is None else [dict(pairing.case)]
             baseline = settings.baseline if settings.variants else None
             settings = replace(settings, margin=margin, cases=cases, baseline=baseline, energy=False)

@@ -203,7 +203,7 @@ class Samples:
     #: The numbers of processes after which sampling may stop. Empty: `gpurun.benchmark/1`, which never did.
     looks: tuple[int, ...] = field(default=(), metadata=SPARSE)
     #: With `looks`: the number in the method's name. 3 tells revisions and configurations apart, and
-    #: 4 gives revisions a further look.
+    #: 4 gives revisions on a GPU a further look.
     method: Literal[2, 3, 4] = field(default=2, metadata=SPARSE)
     #: Of the variants that have one.
     configurations: Mapping[str, Any] = field(default_factory=dict, metadata=SPARSE)

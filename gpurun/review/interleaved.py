@@ -13,7 +13,7 @@ from gpurun.model.revisions import unmarked
 from gpurun.model.samples import Samples, case_label
 from gpurun.review.compare import Comparer, Comparison, Setback, change_of, metrics_of, timed_phases
 from gpurun.review.kinds.benchmark import read_samples
-from gpurun.review.timed import CPU_MARGIN, counterparts
+from gpurun.review.timed import counterparts, margin_between_revisions
 
 
 def _variants(found: Comparer, phase: Phase, samples: Samples, sides: tuple[str | None, ...]) -> None:
@@ -39,7 +39,8 @@ def _variants(found: Comparer, phase: Phase, samples: Samples, sides: tuple[str 
                 else:
                     found.notes.append(f"{phase.name}: the earlier {name} fails {told}")
     # A phase that prefers a GPU may have fallen back to the CPU.
-    usual = max(samples.margin, CPU_MARGIN if samples.device and samples.device.kind == "cpu" else 0.0)
+    gpu = not (samples.device and samples.device.kind == "cpu")
+    usual = margin_between_revisions(samples.margin, samples.mode, gpu=gpu)
     samples = replace(samples, margin=usual if found.margin is None else found.margin)
     for record in samples.cases:
         results, times = summarise_case(samples, record).results, net_times(record)

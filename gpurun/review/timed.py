@@ -38,6 +38,14 @@ class Timed:
     inputs: str | None = None
 
 
+def margin_between_revisions(own: float, mode: str, *, gpu: bool) -> float:
+    """A side's processes all have one layout in memory, which moves the host's time by a few percent.
+
+    No interval over those processes can see that, so the margin has to cover it.
+    """
+    return own if gpu and mode != "end_to_end" else max(own, CPU_MARGIN)
+
+
 def counterparts(before: Sequence[str], after: Sequence[str], stated: Mapping[str, str]) -> dict[str, str]:
     """Old name to new. If just one name has gone and one has come, the second has replaced the first."""
     pairs = {name: name for name in before if name in after and name not in stated.values()}

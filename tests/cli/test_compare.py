@@ -5,6 +5,9 @@ from collections import Counter
 import pytest
 
 import gpurun
+from gpurun.compiler.compile import Options
+from gpurun.compiler.pairing import Pairing, compile_paired
+from gpurun.spec.revisions import checked_out, commit_of
 from tests.backends.servers import Sshd, started
 from tests.support.specs import commit
 
@@ -141,6 +144,7 @@ def test_revisions_share_a_card_and_their_processes_start_side_by_side(project):
     found = project.run("compare", "--base", "HEAD", "spec.yaml", "--json", code=1).json
     assert [one["verdict"] for one in found["changes"]] == ["slower"]
     assert "Traceback" not in project.run("logs", "latest", "bench").out
+    assert "gpurun.benchmark/4" in project.run("verify", "latest").out
 
 
 @pytest.mark.slow
@@ -164,7 +168,7 @@ def test_a_revision_is_measured_beside_the_working_tree(one_core, project):
     assert (
         gpurun.compare(found["archive"]).changes == gpurun.compare(found["run_id"], home=project.home).changes
     )
-    assert "gpurun.benchmark/4" in project.run("verify", found["archive"]).out
+    assert "gpurun.benchmark/3" in project.run("verify", found["archive"]).out
     assert {row["variant"] for row in gpurun.results(home=project.home)} == {
         None,
         "same",
@@ -230,6 +234,26 @@ def test_on_a_cpu_both_sides_are_called_alike_and_neither_spins_in_the_others_tu
     assert sides["before"] >= 9 and abs(sides["after"] - sides["before"]) <= 3
 
 
+def test_what_the_host_times_gets_a_cpus_margin_between_revisions(project):
+    project.write("k.py", KERNEL)
+    project.spec("""
+        hardware: {default: {gpu: [any, none]}, plain: {cpu: 1}}
+        phases:
+          check: {oracle: {inputs: "k.py:inputs", reference: "k.py:reference", variants: {same: "k.py:same"}}}
+          device: {benchmark: {oracle: check}}
+          host: {benchmark: {oracle: check, mode: end_to_end}}
+          wide: {benchmark: {oracle: check, mode: end_to_end, margin: 10%}}
+          cpu: {hardware: plain, benchmark: {oracle: check}}
+    """)
+    commit(project.root)
+    with checked_out(project.root, commit_of(project.root, "HEAD"), "HEAD") as head:
+        plan = compile_paired(
+            project.root / "spec.yaml", Options(), Pairing([head], {head.commit: Options()})
+        )
+    margins = [plan.phases[name].measure.margin for name in ("device", "host", "wide", "cpu")]
+    assert margins == [0.01, 0.05, 0.1, 0.05]
+
+
 def test_revisions_of_a_tuned_variant_on_another_machine(project):
     kernel = """
         import time, torch
@@ -268,4 +292,4 @@ def test_revisions_of_a_tuned_variant_on_another_machine(project):
         found = project.run("compare", "--base", "HEAD", "spec.yaml", *options, code=1).json
     assert [one["variant"] for one in found["changes"] if one["verdict"] == "slower"] == ["filed"]
     assert "launches just" not in project.run("logs", "latest", "bench").out
-    assert "gpurun.benchmark/4" in project.run("verify", found["archive"]).out
+    assert "gpurun.benchmark/3" in project.run("verify", found["archive"]).out

@@ -9,7 +9,7 @@ import pytest
 
 from gpurun.analysis.benchmark import summarise, summarise_case
 from gpurun.analysis.stats import student
-from gpurun.analysis.stopping import LOOKS, in_question, looks_for, risk
+from gpurun.analysis.stopping import LOOKS, in_question, looks_for, method_for, risk
 from gpurun.measure.harness.schedule import Schedule
 from gpurun.model.kinds.benchmark import Benchmark
 from gpurun.model.kinds.oracle import Variant
@@ -91,6 +91,9 @@ def test_revisions_need_verdicts_only_on_a_variant_and_its_counterpart():
 
 def test_revisions_get_a_further_look_for_what_differs_between_their_processes():
     """A kernel with a grid barrier differs by so much on an H100."""
+    paired = Benchmark({**VARIANTS, "base@0123456789": Variant("k.py:f")})
+    assert [method_for(paired, gpu=True), method_for(paired, gpu=False)] == [4, 3]
+    assert method_for(Benchmark(VARIANTS), gpu=True) == 2
     plain, revisions = (simulated([1.0] * 40, 0.0045, budget=60, method=method) for method in (3, 4))
     assert verdicts(plain)["equivalent"] < 28 and verdicts(revisions)["equivalent"] >= 34
     assert set(verdicts(revisions)) <= {"equivalent", "inconclusive"} and not list(against_rule(revisions))

@@ -87,7 +87,7 @@ class Conductor:
                 notes.append(f"the baseline {measure.baseline} was skipped, so {baseline} stands in for it")
             measure = replace(measure, baseline=baseline, must_fail={})
             timing = {key: getattr(measure, key) for key in ("baseline", "mode", "margin")}
-            timing["method"] = method_for(measure)
+            timing["method"] = method_for(measure, gpu=bool(request.gpu_uuid))
             timing["looks"] = looks_for(measure.processes, timing["method"])
         self.request, self.crew = replace(request, measure=measure), crew
         self.deadline = deadline_of(request)

@@ -93,7 +93,7 @@ def compare_revisions(run: Run, found: Comparer) -> Comparison:
     sides = (*revisions, None)[:2]
     found.notes += [f"{one.name} {note}" for one in revisions.values() for note in one.notes]
     _runs(found, run, sides)
-    oracles: dict[str, None] = {}
+    oracles, warnings = dict[str, None](), list[str]()
     for phase in (phase for phase in run.plan.phases.values() if phase.measure):
         state = run.phases[phase.name]
         samples = read_samples(run, state.receipt) if state.receipt and KINDS[phase.kind].paired else None
@@ -101,10 +101,13 @@ def compare_revisions(run: Run, found: Comparer) -> Comparison:
         if samples:
             oracles[" and ".join(filter(None, (samples.inputs, samples.reference, samples.check)))] = None
             _variants(found, phase, samples, sides)
+            warnings += [f"{phase.name}: {note}" for note in samples.notes]
         theirs = any(one.side == "after" for one in found.setbacks[known:])
         if not (state.ended_well or theirs or (state.blocked and found.setbacks)):
             found.setbacks.append(Setback("both", phase.name, None, "failed"))
             found.broken.append(f"{phase.name} did not pass: {state.reason or state.status}")
+    # First, because the last note is taken for the reason why a revision cannot be compared.
+    found.notes[:0] = warnings
     names = [revisions[label].described if label else "the working tree" for label in sides]
     oracle = f"Both met the working tree's inputs and oracle: {'; '.join(oracles)}." if oracles else None
     archive = str(run.archive) if run.archive else None

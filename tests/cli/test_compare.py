@@ -234,6 +234,30 @@ def test_on_a_cpu_both_sides_are_called_alike_and_neither_spins_in_the_others_tu
     assert sides["before"] >= 9 and abs(sides["after"] - sides["before"]) <= 3
 
 
+@pytest.mark.slow
+def test_a_comparison_tells_of_its_benchmarks_warnings_and_a_revision_may_lack_a_preload(one_core, project):
+    project.write("k.py", KERNEL)
+    project.write("helper.py", "SIZE = 1")
+    spec = """
+        phases:
+          check:
+            oracle:
+              inputs: k.py:inputs
+              reference: k.py:reference
+              cases: {n: [1001]}
+              preload: []
+              variants: {same: "k.py:same", never: {call: "k.py:same", when: "false"}}
+          bench: {benchmark: {oracle: check, baseline: never, mode: warm, processes: 2, budget: 0.1s}}
+    """
+    project.spec(spec)
+    commit(project.root)
+    project.write("new.py", "")
+    project.spec(spec.replace("preload: []", "preload: [new]"))
+    found = project.run("compare", "--base", "HEAD", "spec.yaml", "--margin", "100", "--json").json
+    assert [one["variant"] for one in found["changes"]] == ["same"]
+    assert "bench: the baseline never was skipped, so same stands in for it" in found["notes"]
+
+
 def test_what_the_host_times_gets_a_cpus_margin_between_revisions(project):
     project.write("k.py", KERNEL)
     project.spec("""

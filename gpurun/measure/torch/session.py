@@ -20,6 +20,7 @@ from gpurun.measure.torch.memory import out_of_memory
 from gpurun.measure.torch.patches import Namespaces, Patches
 from gpurun.measure.torch.rejection import Rejected, Tainted
 from gpurun.measure.torch.timers import synchronize
+from gpurun.model.kinds.benchmark import Benchmark
 from gpurun.model.kinds.oracle import Oracle, Variant
 from gpurun.model.samples import Check, Device, case_label
 
@@ -102,7 +103,8 @@ class Session:
     def give_way(self) -> None:
         """Leave the device as idle for another process's call as it is for one of this process."""
         self.wait()
-        if self.device.kind == "cpu" and _RESTLESS not in self.notes and not let_threads_rest():
+        timed_on_cores = self.device.kind == "cpu" and isinstance(self.measure, Benchmark)
+        if timed_on_cores and _RESTLESS not in self.notes and not let_threads_rest():
             self.note(_RESTLESS)
 
     @contextmanager

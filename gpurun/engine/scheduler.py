@@ -22,6 +22,7 @@ from gpurun.engine.delivery import output_file
 from gpurun.engine.dispatch import Dispatch, JobEnd
 from gpurun.engine.packer import Packer
 from gpurun.engine.recorder import Local, Recorder, go_file
+from gpurun.engine.retries import Retrier
 from gpurun.engine.shortages import Shortage
 from gpurun.engine.sweeps import Sweeps
 from gpurun.evidence.journal import JobRecord
@@ -81,8 +82,7 @@ class Scheduler:
         self._shortages: dict[str, Shortage] = {}
         #: The jobs that got no machine.
         self._refused: set[str] = set()
-        #: By phase: how many of its receipts are from before its retries began to count.
-        self._forgiven = {name: len(state.receipts) for name, state in recorder.phases.items()}
+        self._retrier = Retrier(recorder)
         wall_time = self._plan.bounds.wall_time
         self._deadline = None if wall_time is None else time.time() + wall_time
         #: Every way in which a job, or the wish to start one, has ended badly.
@@ -230,9 +230,7 @@ class Scheduler:
         share = min(self._plan.bounds.parallel - len(self._active), 1 + sum(map(self._ready, later)))
         owed = [*later, *self._stranded()]
         allowance = self._budget.reserve(name, batch, offer, owed, again=again, share=share, record=record)
-        retries_left = {
-            phase.name: phase.retries.count - self._failures(phase.name) for phase in batch.phases
-        }
+        retries_left = {phase.name: self._retrier.left(phase) for phase in batch.phases}
         self._sweeps.note(recorder.jobs[name])
         self._busy.update(names)
         shared = set(self._sweeps.shared(recorder.jobs[name]))
@@ -285,11 +283,6 @@ class Scheduler:
         return output_file(self._recorder.folder, receipt, file, backend)
 
     # Jobs that have ended
-
-    def _failures(self, name: str) -> int:
-        """How many of the phase's retries are used up. Moving on to the next candidate uses none."""
-        recent = self._recorder.phases[name].receipts[self._forgiven[name] :]
-        return sum(r.failure is not None and not (r.startup and r.startup.outcome == "fail") for r in recent)
 
     def _job_ended(self, name: str, end: JobEnd) -> None:
         active = self._active.pop(name)
@@ -346,13 +339,13 @@ class Scheduler:
                 if (state := self._recorder.phases[name]).status == "cancelled":
                     self._recorder.mark(name, "pending", state.why)
         elif planned is None and end.end != "bound":
-            self._take_over(phases, record)
+            self._retrier.take_over([phase for phase in phases if phase.name in self._wanted], record)
         elif planned and end.end == "no_capacity":
             self._declined(planned, phases, end)
         elif planned and end.end in ("lost", "finished"):
             if not heard_of and (end.end == "lost" or not record.sweep):
-                self._blame(phases[0], record, end)
-            self._retry(phases, end)
+                self._retrier.blame(phases[0], record, end)
+            self._retrier.retry(phases, end)
         else:
             self._give_up(phases, end)
 
@@ -388,32 +381,3 @@ class Scheduler:
         for phase in phases:
             if self._recorder.phases[phase.name].status in ("pending", "running"):
                 self._recorder.mark(phase.name, "cancelled", why and why.adding(remedy=None, worker=None))
-
-    def _take_over(self, phases: Collection[Phase], record: JobRecord) -> None:
-        """What an earlier client's job lost or left undone runs now, at no charge to its retries."""
-        for phase in phases:
-            state = self._recorder.phases[phase.name]
-            last = state.receipts[-1] if state.receipts else None
-            failed_itself = (
-                last and last.job == record.name and last.failure not in (None, "lost", "preempted")
-            )
-            if not state.ended_well and not failed_itself and phase.name in self._wanted:
-                self._forgiven[phase.name] = len(state.receipts)
-                if state.status != "pending":
-                    self._recorder.mark(phase.name, "pending", state.why)
-
-    def _blame(self, phase: Phase, record: JobRecord, end: JobEnd) -> None:
-        """A machine lost before any attempt costs its first phase one, or it could be tried for ever."""
-        number = self._recorder.phases[phase.name].attempt + 1
-        began = record.started or time.time()
-        receipt = Receipt(phase.name, number, record.name, "failed", began, sources=self._plan.sources.digest)
-        self._recorder.receipt(receipt.failing(end.failure, end.why or because("vanished", detail=None)))
-
-    def _retry(self, phases: Collection[Phase], end: JobEnd) -> None:
-        for phase in phases:
-            receipt = self._recorder.phases[phase.name].receipt
-            if receipt is None or not phase.retries.covers(receipt.failure):
-                continue
-            ours = end.end == "lost" or receipt.failure == "lost"
-            if ours and self._failures(phase.name) <= phase.retries.count:
-                self._recorder.mark(phase.name, "pending", because("retrying", cause=receipt.reason))

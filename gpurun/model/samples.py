@@ -219,3 +219,8 @@ class Samples:
 
 def case_label(case: Mapping[str, Any]) -> str:
     return ", ".join(f"{key}={value}" for key, value in case.items()) or "the only case"
+
+
+def by_device_clock(mode: Mode, *, gpu: bool) -> bool:
+    """Whether a call is timed by events on the card. Otherwise it is by the host's clock."""
+    return gpu and mode != "end_to_end"

@@ -7,6 +7,7 @@ from dataclasses import field
 from typing import Any
 
 from gpurun.core.frozen import frozen
+from gpurun.model.samples import Mode, by_device_clock
 
 #: Runs cannot be interleaved, so they differ by more than the processes within either do.
 GPU_MARGIN, CPU_MARGIN = 0.02, 0.05
@@ -38,12 +39,12 @@ class Timed:
     inputs: str | None = None
 
 
-def margin_between_revisions(own: float, mode: str, *, gpu: bool) -> float:
+def margin_between_revisions(own: float, mode: Mode, *, gpu: bool) -> float:
     """A side's processes all have one layout in memory, which moves the host's time by a few percent.
 
     No interval over those processes can see that, so the margin has to cover it.
     """
-    return own if gpu and mode != "end_to_end" else max(own, CPU_MARGIN)
+    return own if by_device_clock(mode, gpu=gpu) else max(own, CPU_MARGIN)
 
 
 def counterparts(before: Sequence[str], after: Sequence[str], stated: Mapping[str, str]) -> dict[str, str]:

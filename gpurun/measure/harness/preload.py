@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import ctypes
-import gc
 import importlib
 import os
 import sys
@@ -13,6 +12,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext, suppress
 
 from gpurun.core.errors import UnavailableError
+from gpurun.measure.importing import lasting_imports
 from gpurun.measure.torch.loading import LoadError, explain
 from gpurun.model.request import Request
 
@@ -34,18 +34,13 @@ def warm_up(request: Request) -> tuple[str, ...]:
     for name, value in _DEFAULTS.items():
         os.environ.setdefault(name, value)
     wanted: tuple[str, ...] = request.measure.preload
-    # Imports make many objects and no garbage. Frozen, they cost later collections nothing.
-    gc.disable()
-    try:
+    with lasting_imports():
         with _readying_triton() if request.gpu_uuid else nullcontext():
             _import_torch()
         for name in wanted:
             if name not in unfit_modules() and name not in sys.modules:
                 _preload(name)
         importlib.import_module("gpurun.measure.harness.child")
-    finally:
-        gc.freeze()
-        gc.enable()
     return wanted
 
 

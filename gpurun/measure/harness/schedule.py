@@ -39,11 +39,11 @@ class Schedule:
     ) -> None:
         self._measure, self._samples, self._looks = measure, samples, samples.looks
         self._most = _TIMEOUT_SHARES[bool(measure.budget)] * seconds
-        self._samples_alone, patience = bool(measure.budget) or revisions, _PATIENCE if revisions else 1
+        self._revisions, patience = revisions, _PATIENCE if revisions else 1
         self._cap = math.inf if measure.budget else patience * CASE_SECONDS
         usual = max(LEAST_SECONDS, patience * RESULT_SECONDS * cases * len(measure.variants))
         self._budget = self._left = min(measure.budget or usual, self._most)
-        self._open, self._revisions = set(range(cases)), revisions
+        self._open = set(range(cases))
 
     def look_after(self, process: int) -> int:
         return next(look for look in self._looks if look > process)
@@ -55,13 +55,13 @@ class Schedule:
         """
         self._open = {at for at in self._open if _timed(records[at])}
         if process == 1 and not self._measure.budget:
-            calls = sum(median(times) for at in self._open for times in lanes_of(records[at]).values()) / 1e6
-            if self._revisions:
-                # Handing over between processes makes a round cost more than its calls, on a CPU far more.
-                calls = sum(_round_seconds(records[at]) for at in self._open)
+            # Handing over between revisions makes a round cost more than its calls, on a CPU far more.
+            cost = _round_seconds if self._revisions else _call_seconds
+            calls = sum(cost(records[at]) for at in self._open)
             self._budget = min(max(self._budget, min(_SLOW_CALLS * calls, _SLOW_SECONDS)), self._most)
         timings = [timing for record in records for timing in record.timings]
-        besides = 0.0 if self._samples_alone else elapsed - sum(one.seconds for one in timings if one.process)
+        samples_alone = self._measure.budget or self._revisions
+        besides = 0.0 if samples_alone else elapsed - sum(one.seconds for one in timings if one.process)
         self._left = self._budget - sum(one.seconds for one in timings) - besides
         if process not in self._looks:
             return bool(self._open)
@@ -129,6 +129,10 @@ def _glaring(row: TimedCase, margin: float) -> bool:
 
 def _timed(record: CaseRecord) -> bool:
     return bool(record.timings) and not record.unfit and any(check.passed for check in record.checks.values())
+
+
+def _call_seconds(record: CaseRecord) -> float:
+    return sum(median(times) for times in lanes_of(record).values()) / 1e6
 
 
 def _round_seconds(record: CaseRecord) -> float:

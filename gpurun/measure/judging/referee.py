@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import gc
 import os
 import socket
 import warnings
@@ -11,6 +10,7 @@ from importlib import import_module
 
 from gpurun.core.errors import GpurunError
 from gpurun.core.records import decode, encode, from_json
+from gpurun.measure.importing import lasting_imports
 from gpurun.measure.judging.court import Agenda, Bulletin, Opening
 from gpurun.measure.sandbox.channel import Channel
 from gpurun.measure.sandbox.confinement import Nursery
@@ -31,10 +31,8 @@ def serve(descriptor: int) -> None:
         try:
             nursery = Nursery(opening.variables)
             # Only now, so that the two processes import torch at once.
-            gc.disable()  # Imports make many objects and no garbage.
-            module = import_module("gpurun.measure.judging.sitting")
-            gc.freeze()
-            gc.enable()
+            with lasting_imports():
+                module = import_module("gpurun.measure.judging.sitting")
             sitting = module.Sitting(opening, nursery, tell)
         except ImportError as error:
             tell(

@@ -23,6 +23,7 @@ from gpurun.model.kinds.benchmark import Benchmark
 from gpurun.model.kinds.oracle import Oracle
 from gpurun.model.request import Request
 from gpurun.model.revisions import Launch, side_name, unmarked
+from gpurun.model.samples import by_device_clock
 
 # The working folder must not come first on the path while torch loads: it may hold a `random.py`.
 _BOOT = f"""import sys
@@ -37,7 +38,7 @@ def _sides(request: Request) -> Mapping[str, Launch]:
     So there the working tree's variants get a twin as well, whose label is empty.
     """
     measure = request.measure
-    by_host = isinstance(measure, Benchmark) and (not request.gpu_uuid or measure.mode == "end_to_end")
+    by_host = isinstance(measure, Benchmark) and not by_device_clock(measure.mode, gpu=bool(request.gpu_uuid))
     if request.revisions and by_host and any(unmarked(name)[1] is None for name in measure.variants):
         return {**request.revisions, "": Launch(sys.executable, os.getcwd())}
     return request.revisions

@@ -30,7 +30,7 @@ from gpurun.measure.torch.nests import tensors_in
 from gpurun.measure.torch.rejection import Rejected
 from gpurun.measure.torch.timers import DeviceTimer, HostTimer, Stopwatch, Timer
 from gpurun.model.kinds import part
-from gpurun.model.samples import Cause, Device, Mode
+from gpurun.model.samples import Cause, Device, Mode, by_device_clock
 
 Reply = dict[str, Any]
 #: A parcel's pickle, where its slot starts, and the seed for the call.
@@ -241,7 +241,7 @@ class Inmate:
         """Time one call on the first slot."""
         self._results, watch = [], self._watches.setdefault(handle, Stopwatch())
         if mode not in self._timers:
-            on_device = self._pool and mode != "end_to_end"
+            on_device = by_device_clock(mode, gpu=self._pool is not None)
             self._timers[mode] = (
                 DeviceTimer(self._device, mode, calibrate=False)
                 if on_device

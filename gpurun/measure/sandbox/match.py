@@ -25,7 +25,7 @@ from gpurun.measure.sandbox.remote import Remote, Span
 from gpurun.measure.torch.rejection import Rejected
 from gpurun.measure.torch.timers import escaped
 from gpurun.model.kinds.oracle import Variant
-from gpurun.model.samples import Check, Device, Mode, Series, Witness
+from gpurun.model.samples import Check, Device, Mode, Series, Witness, by_device_clock
 
 #: A span should last this many microseconds, within these limits on its calls and on their bytes.
 _SPAN_US, _LONGEST_SPAN_US = {"cpu": 3e3, "cuda": 8e3}, 1e5
@@ -121,7 +121,7 @@ class Match:
         self._kind, self._mode, self._examiner = device.kind, mode, examiner
         self._sides, self._anchor, self._watching = sides, anchor, alone and device.kind == "cuda"
         self._random = random.SystemRandom()
-        self._queueing = device.kind == "cuda" and mode != "end_to_end"
+        self._queueing = by_device_clock(mode, gpu=device.kind == "cuda")
         self._overheads: list[float] = []
         self._slacks: list[float] = []
         self._calls = 1

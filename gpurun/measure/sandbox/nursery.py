@@ -6,7 +6,6 @@ descendants as soon as the trusted process lets go or dies.
 
 from __future__ import annotations
 
-import gc
 import os
 import select
 import signal
@@ -25,6 +24,7 @@ from typing import Any
 from gpurun.core.files import remove_tree
 from gpurun.core.frozen import frozen
 from gpurun.core.records import decode, encode, from_json
+from gpurun.measure.importing import lasting_imports
 from gpurun.measure.sandbox.channel import Channel, close_all
 from gpurun.measure.sandbox.syscalls import call
 from gpurun.measure.sandbox.walls import Walls, confine, enclose
@@ -48,10 +48,8 @@ def serve(descriptor: int, root: str) -> None:
     orders = Channel(socket.socket(fileno=descriptor))
     warnings.filterwarnings("ignore", "Failed to initialize NumPy|.*use of fork")
     try:
-        gc.disable()  # Imports make many objects and no garbage.
-        inmate = import_module("gpurun.measure.sandbox.inmate")
-        gc.freeze()
-        gc.enable()
+        with lasting_imports():
+            inmate = import_module("gpurun.measure.sandbox.inmate")
         signal.signal(signal.SIGCHLD, signal.SIG_IGN)
         while True:
             order, files = orders.receive()

@@ -13,7 +13,7 @@ from gpurun.analysis.stats import median
 from gpurun.measure.torch.device import heap_end
 from gpurun.measure.torch.rejection import Rejected
 from gpurun.measure.torch.tracing import busy_us, traced
-from gpurun.model.samples import Device, Mode
+from gpurun.model.samples import Device, Mode, by_device_clock
 
 Call = Callable[[], Any]
 # Bound here, before any variant is loaded.
@@ -217,6 +217,6 @@ def escaped(what: str) -> Rejected:
 
 
 def make_timer(device: Device, mode: Mode, floor_us: float | None = None) -> Timer:
-    if device.kind == "cuda" and mode != "end_to_end":
+    if by_device_clock(mode, gpu=device.kind == "cuda"):
         return DeviceTimer(device, mode, floor_us)
     return HostTimer(device, mode)

@@ -6,9 +6,9 @@ from pathlib import Path
 
 import click
 
-from gpurun.cli.completion import BACKEND, PHASE, RUN_OR_FILE
+from gpurun.cli.completion import PHASE, RUN_OR_FILE
 from gpurun.cli.output import Command, ask, json_option, print_json, say, show, suggest_next
-from gpurun.cli.specs import override_options
+from gpurun.cli.specs import backend_option, override_options
 from gpurun.core.errors import EXIT_FAILED
 
 
@@ -29,9 +29,7 @@ def _running_options(command: Command) -> Command:
             multiple=True,
             help="Just this phase and its needs. Repeatable. Default: the benchmarks, if there are any.",
         ),
-        click.option(
-            "--backend", metavar="NAME", type=BACKEND, help="The backend for phases that name none."
-        ),
+        backend_option,
         override_options,
     ):
         command = option(command)

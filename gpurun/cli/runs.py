@@ -11,18 +11,15 @@ from typing import TYPE_CHECKING
 
 import click
 
-from gpurun.cli.completion import BACKEND, PHASE, RUN, RUN_OR_FILE
+from gpurun.cli.completion import PHASE, RUN, RUN_OR_FILE
 from gpurun.cli.inspect import print_run
 from gpurun.cli.output import ask, json_option, print_json, say, show, suggest_next
-from gpurun.cli.specs import override_options
+from gpurun.cli.specs import backend_option, override_options
 
 if TYPE_CHECKING:
     from gpurun.evidence.run import Run
     from gpurun.plan.model import Plan
 
-_backend = click.option(
-    "--backend", metavar="NAME", type=BACKEND, help="The backend for phases that name none."
-)
 _only = click.option(
     "--only", metavar="PHASE", type=PHASE, multiple=True, help="Just this phase and its needs. Repeatable."
 )
@@ -92,7 +89,7 @@ def _watch(
 @click.command()
 @click.argument("spec", metavar="SPEC|PLAN", type=click.Path(path_type=Path))
 @override_options
-@_backend
+@backend_option
 @_only
 @_detach
 @_yes
@@ -168,7 +165,7 @@ def apply(
 @click.command()
 @click.argument("reference", metavar="RUN|ARCHIVE", type=RUN_OR_FILE)
 @override_options
-@_backend
+@backend_option
 @_only
 @click.option("--continue", "continues", is_flag=True, help="Start each phase from its checkpoint in RUN.")
 @click.option("--no-pins", is_flag=True, help="Resolve packages afresh, not to the recorded versions.")

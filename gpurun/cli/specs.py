@@ -23,6 +23,11 @@ class _Validation:
     error: str | None = field(default=None, metadata=SPARSE)
 
 
+backend_option = click.option(
+    "--backend", metavar="NAME", type=BACKEND, help="The backend for phases that name none."
+)
+
+
 def override_options(command: Command) -> Command:
     """Adds `sets` and `params_files`."""
     command = click.option(
@@ -167,7 +172,7 @@ def schema(as_json: bool) -> None:
 @click.command()
 @click.argument("spec", type=click.Path(path_type=Path))
 @override_options
-@click.option("--backend", metavar="NAME", type=BACKEND, help="The backend for phases that name none.")
+@backend_option
 @click.option(
     "--only", multiple=True, metavar="PHASE", type=PHASE, help="Only this phase or cell, with its needs."
 )

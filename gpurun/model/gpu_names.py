@@ -11,7 +11,7 @@ NONE = "none"
 
 _VENDOR_WORDS = {"NVIDIA", "TESLA", "GEFORCE", "QUADRO"}
 _KINDS = {("A100", "A100-40GB"), ("A100", "A100-80GB"), ("A10", "A10G")}
-_SLICE = re.compile(r"(?i)(.+?)[\s_-]+(?:MIG[\s_-]+)?((?:\d+c\.)?\d+g\.\d+gb\S*)")
+_SLICE = deferred(r"(?i)(.+?)[\s_-]+(?:MIG[\s_-]+)?((?:\d+c\.)?\d+g\.\d+gb\S*)")
 _DATA_CENTRE = deferred(r"(GH|GB|[ABHKLMPTV])\d{1,3}[GS]?")
 
 

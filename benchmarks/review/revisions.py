@@ -22,31 +22,21 @@ import tempfile
 import time
 from collections import Counter
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 REPOSITORY = Path(__file__).parents[2]
 COMMITS, CULPRIT, BROKEN = 32, 21, (16, 24)
-#: On a CPU and on a GPU: the slowdown, and the share of time or the cycles of an H100 that are added for it.
-SLOWDOWNS = {
-    "comment": ((0.0, 0.0), (0.0, 0.0)),
-    "short": ((0.0, 0.0), (0.0, 0.0)),
-    "planted": ((0.3, 0.3), (0.02, 1800)),
-    "bisect": ((0.3, 0.3), (0.05, 11900)),
-}
 #: How far above its stated size a slowdown may measure.
 SLACK = 1.1
-#: What a slowed file begins with.
-PRELUDES = {
-    ".cu": "__global__ void spin(long cycles) { for (long at = clock64(); clock64() - at < cycles;); }\n",
-    ".cpp": """#include <chrono>
+SPIN = "__global__ void spin(long cycles) { for (long at = clock64(); clock64() - at < cycles;); }\n"
+LINGER = """#include <chrono>
 struct Linger {
   static std::chrono::steady_clock::time_point now() { return std::chrono::steady_clock::now(); }
   double share;
   std::chrono::steady_clock::time_point from = now();
   ~Linger() { for (auto took = now() - from; now() - from < took * (1 + share);); }
 };
-""",
-}
+"""
 LOOP = {
     "loop.c": """
 void scale(const float* x, float* y, long rows) {
@@ -135,36 +125,62 @@ phases:
     benchmark: {oracle: check, cases: {rows: [4, 32, 128]}, budget: 20s, mode: "${{ params.mode }}"}
 """,
 }
-#: For each kernel: its file, a line in it, and what is put before that line to slow it down.
-PLANTS = {
-    "cuda": (
-        "kernels/softmax/src/softmax.cu",
-        "    Launch launch(call);\n    switch",
-        "    if (call.variant == kRow) spin<<<1, 1, 0, call.stream>>>(AMOUNT);\n",
-    ),
-    "cpp": ("kernels/softmax/src/softmax.cpp", "  const int64_t wanted =", "  Linger linger{AMOUNT};\n"),
-    "short": ("k.py", "def mine", ""),
-    "cuda short": ("k.py", "def mine", ""),
-    "loop": ("loop.c", "  scale(x, y, rows);", "  scale(x, y, rows * AMOUNT);\n"),
-    "cuda loop": ("loop.cu", "  scale<<<", "  spin<<<1, 1, 0, stream>>>(AMOUNT);\n"),
-}  # fmt: skip
+
+
+class Subject(NamedTuple):
+    file: str
+    #: A line in it, what is put before that line to slow it down, and what the file then begins with.
+    line: str = ""
+    plant: str = ""
+    prelude: str = ""
+    #: The project. None: the softmax study.
+    files: dict[str, str] | None = None
+    setting: str | None = None
+    comment: str = "//"
+    #: The share of its results that have to be `equivalent` while its code is the same.
+    settled: float = 0.9
+
+
+CPP = Subject(
+    "kernels/softmax/src/softmax.cpp",
+    "  const int64_t wanted =",
+    "  Linger linger{AMOUNT};\n",
+    LINGER,
+    setting="archs=[]",
+)
+CUDA = Subject(
+    "kernels/softmax/src/softmax.cu",
+    "    Launch launch(call);\n    switch",
+    "    if (call.variant == kRow) spin<<<1, 1, 0, call.stream>>>(AMOUNT);\n",
+    SPIN,
+    setting="archs=[90]",
+)
+C_SCALE = Subject("loop.c", "  scale(x, y, rows);", "  scale(x, y, rows * AMOUNT);\n", files=LOOP)
+CUDA_SCALE = Subject("loop.cu", "  scale<<<", "  spin<<<1, 1, 0, stream>>>(AMOUNT);\n", SPIN, CUDA_LOOP)
+#: Short calls are noisy. What they must not get is a false verdict.
+TORCH = Subject("k.py", files=SHORT, comment="#", settled=0.0)
+#: On a CPU and on a GPU: the subject, the slowdown, and the share of time or the H100's cycles added for it.
+TRIALS = {
+    "comment": ((CPP, 0.0, 0.0), (CUDA, 0.0, 0.0)),
+    "short": ((TORCH, 0.0, 0.0), (TORCH._replace(setting="mode=end_to_end"), 0.0, 0.0)),
+    "planted": ((CPP, 0.3, 0.3), (CUDA, 0.02, 1800)),
+    "bisect": ((C_SCALE, 0.3, 0.3), (CUDA_SCALE, 0.05, 11900)),
+}
 
 
 class Scratch:
-    def __init__(self, root: Path, kernel: str) -> None:
-        self.root, (name, self._line, self._plant) = root, PLANTS[kernel]
-        self.file = root / name
-        settings = {"cuda": "archs=[90]", "cpp": "archs=[]", "cuda short": "mode=end_to_end"}
-        self.options = ["--set", settings[kernel]] if kernel in settings else []
+    def __init__(self, root: Path, subject: Subject) -> None:
+        self.root, self.subject, self.file = root, subject, root / subject.file
+        self.options = ["--set", subject.setting] if subject.setting else []
         (root / "specs").mkdir()
-        if files := {"loop": LOOP, "cuda loop": CUDA_LOOP, "short": SHORT, "cuda short": SHORT}.get(kernel):
-            for path, text in files.items():
+        if subject.files:
+            for path, text in subject.files.items():
                 (root / path).write_text(text)
         else:
             shutil.copytree(REPOSITORY / "kernels/softmax", root / "kernels/softmax")
             shutil.copy(REPOSITORY / "specs/softmax.yaml", root / "specs")
         self._original = self.file.read_text()
-        assert self._original.count(self._line) == 1
+        assert not subject.plant or self._original.count(subject.line) == 1
         self._git("init", "-q")
 
     def _git(self, *arguments: str) -> str:
@@ -172,10 +188,10 @@ class Scratch:
         return subprocess.check_output(["git", *identity, *arguments], cwd=self.root, text=True).strip()
 
     def commit(self, last_line: str, amount: float = 0.0) -> str:
-        text = self._original
+        text, subject = self._original, self.subject
         if amount:
-            text = text.replace(self._line, self._plant.replace("AMOUNT", str(amount)) + self._line)
-            text = PRELUDES.get(self.file.suffix, "") + text
+            slowed = subject.plant.replace("AMOUNT", str(amount)) + subject.line
+            text = subject.prelude + text.replace(subject.line, slowed)
         self.file.write_text(f"{text}{last_line}\n")
         self._git("add", "-A")
         self._git("commit", "-qm", last_line)
@@ -195,9 +211,8 @@ def no_larger(found: list[Any], slower: float) -> bool:
 
 
 def compare(scratch: Scratch, slower: float, amount: float) -> bool:
-    mark = "#" if scratch.file.suffix == ".py" else "//"
-    scratch.commit(f"{mark} before")
-    scratch.commit(f"{mark} after", amount)
+    scratch.commit(f"{scratch.subject.comment} before")
+    scratch.commit(f"{scratch.subject.comment} after", amount)
     found = scratch.gpurun("compare", "--base=HEAD~1")
     planted = [one for one in found["changes"] if slower and one["variant"] in ("row", "cpp")]
     others = Counter(one["verdict"] for one in found["changes"] if one not in planted)
@@ -208,8 +223,7 @@ def compare(scratch: Scratch, slower: float, amount: float) -> bool:
         return False
     if slower:
         return no_larger(planted, slower) and {one["verdict"] for one in planted} == {"slower"}
-    # Short calls are noisy. What they must not get is a false verdict.
-    return others.total() > 0 and (mark == "#" or others["equivalent"] >= 0.9 * others.total())
+    return others.total() > 0 and others["equivalent"] >= scratch.subject.settled * others.total()
 
 
 def bisect(scratch: Scratch, slower: float, amount: float) -> bool:
@@ -228,13 +242,12 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
-    parser.add_argument("what", choices=SLOWDOWNS)
+    parser.add_argument("what", choices=TRIALS)
     parser.add_argument("--gpu", action="store_true")
     asked, began = parser.parse_args(), time.monotonic()
     with tempfile.TemporaryDirectory() as folder:
-        kernels = {"bisect": ("loop", "cuda loop"), "short": ("short", "cuda short")}
-        kernel = kernels.get(asked.what, ("cpp", "cuda"))[asked.gpu]
+        subject, slower, amount = TRIALS[asked.what][asked.gpu]
         trial = bisect if asked.what == "bisect" else compare
-        met = trial(Scratch(Path(folder), kernel), *SLOWDOWNS[asked.what][asked.gpu])
+        met = trial(Scratch(Path(folder), subject), slower, amount)
     print(f"{'met' if met else 'MISSED'}, in {time.monotonic() - began:.0f} s")
     sys.exit(not met)

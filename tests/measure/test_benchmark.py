@@ -178,7 +178,7 @@ def test_on_a_cpu_a_call_reuses_the_pages_that_the_last_one_freed(phases):
     phases.write(
         "k.py",
         """
-        import resource, torch
+        import os, resource, torch
 
         def inputs(device):
             return torch.randn(1001)
@@ -189,7 +189,7 @@ def test_on_a_cpu_a_call_reuses_the_pages_that_the_last_one_freed(phases):
         def roomy(x):
             before = resource.getrusage(resource.RUSAGE_SELF).ru_minflt
             blocks = [b"x" * (30 << 20) for _ in range(4)]
-            print("faults", resource.getrusage(resource.RUSAGE_SELF).ru_minflt - before)
+            os.write(1, b"faults %d\\n" % (resource.getrusage(resource.RUSAGE_SELF).ru_minflt - before))
             return x * 2
         """,
     )
@@ -254,7 +254,7 @@ def test_a_slow_reference_is_not_run_again_by_later_processes(phases):
             return torch.randn(1001)
 
         def reference(x):
-            print("reference in", os.getpid())
+            os.write(1, b"reference in %d\\n" % os.getpid())
             time.sleep(0.5 * (x.dtype == torch.float64))
             return x * 2
 
